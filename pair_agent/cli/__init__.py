@@ -1,0 +1,1 @@
+"""The `pair` command. Commands parse, call the library and print; they import torch only once they run."""

@@ -1,0 +1,21 @@
+"""The entry point: the list of commands, and how errors reach the user."""
+
+import sys
+
+import typer
+
+from pair_agent.errors import PairError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def pair() -> None:
+    """Learn from a conversational agent's logs which replies work, and pick the best of N."""
+
+
+def main() -> None:
+    try:
+        app()
+    except (PairError, OSError) as error:
+        sys.exit(f"Error: {error}")

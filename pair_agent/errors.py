@@ -1,0 +1,5 @@
+"""The one root exception."""
+
+
+class PairError(Exception):
+    """A problem that the user can fix. The message names the cause and, where there is one, the remedy."""

@@ -1,0 +1,1 @@
+"""Files to dialogues, and their splits."""

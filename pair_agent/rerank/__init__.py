@@ -1,0 +1,1 @@
+"""Scoring candidates with a trained model."""

@@ -1,0 +1,1 @@
+"""Triples, the PAIR model, its trainer and its folder on disk."""

@@ -1,0 +1,1 @@
+"""Reinforcement-learning mathematics in plain torch. It knows neither text nor grids."""
