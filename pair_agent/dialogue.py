@@ -23,6 +23,10 @@ class Message(NamedTuple):
     tool_calls: tuple[ToolCall, ...] = ()
     reward: float | None = None
     """A reward for this turn alone. Only agent messages have one."""
+    advantage: float | None = None
+    """The advantage that a triples file gave this action."""
+    context: bool = False
+    """True for an agent message that a triples file shows only inside prefixes: it is not an action."""
 
     @property
     def text(self) -> str:
@@ -45,7 +49,7 @@ class Dialogue:
     @property
     def actions(self) -> list[int]:
         """The index in `messages` of each agent turn."""
-        return [index for index, message in enumerate(self.messages) if message.role == "agent"]
+        return [index for index, message in enumerate(self.messages) if message.role == "agent" and not message.context]
 
 
 _TAGS = {f"[{role.title()}]:": role for role in ROLES}
