@@ -1,0 +1,79 @@
+"""Scripted agents for the booking simulator, and the loop that plays them."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+
+from pair_agent.dialogue import Dialogue
+from pair_agent.envs.booking import PATIENCE_COST, Booking
+from pair_agent.envs.config import AgentName, SimulateConfig
+from pair_agent.envs.phrasings import draw_value, phrasings
+
+Chooser = Callable[[Sequence[Booking], Sequence[list[str]]], Sequence[int]]
+"""Given open dialogues and the candidates for each, the index of each reply to send."""
+
+MOVES: dict[AgentName, dict[str, float]] = {
+    "random": {"ask": 56, "confirm": 20, "misconfirm": 9, "idle": 11, "farewell": 2, "hand_off": 2},
+    "flawed": {"best": 36, "ask_again": 27, "misconfirm": 10, "idle": 26, "farewell": 0.5, "hand_off": 0.5},
+    "oracle": {"best": 1},
+}
+"""How often each agent makes each move."""
+
+
+def phrase(move: str, booking: Booking, rng: random.Random) -> str:
+    """One way of making a move. `confirm` guesses the details that the customer has not given yet."""
+
+    def say(key: str) -> str:
+        return rng.choice(phrasings(f"agent.{key}", booking.unseen))
+
+    told = [slot for slot in booking.slots if slot in booking.told]
+    if move == "best" and booking.missing:
+        return say("lead") + say(f"ask.{rng.choice(booking.missing)}")
+    if move in ("ask", "ask_again"):
+        return say("lead") + say(f"ask.{rng.choice(told if move == 'ask_again' and told else booking.slots)}")
+    if move not in ("best", "confirm", "misconfirm"):
+        return say("lead") + say(move)
+    values = dict(booking.goal)
+    for slot in booking.missing + ([rng.choice(booking.slots)] if move == "misconfirm" else []):
+        values[slot] = draw_value(slot, rng, {*values.values(), booking.goal[slot]})
+    if move == "misconfirm" and booking.outdated and rng.random() < 0.5:
+        values = booking.goal | booking.outdated
+    return say("lead") + say("confirm").format(say(f"summary.{booking.domain}").format(**values))
+
+
+def sample(agent: AgentName, booking: Booking, n: int) -> list[str]:
+    """An agent's `n` candidates. The first is the same for every `n`."""
+    rng = random.Random(f"agent {booking.seed} {len(booking.messages)}")
+    moves, weights = zip(*MOVES[agent].items(), strict=True)
+    return [phrase(rng.choices(moves, weights)[0], booking, rng) for _ in range(n)]
+
+
+def first_sample(bookings: Sequence[Booking], candidates: Sequence[list[str]]) -> list[int]:
+    return [0] * len(bookings)
+
+
+def oracle_choice(bookings: Sequence[Booking], candidates: Sequence[list[str]]) -> list[int]:
+    """The choice of someone who knows the rules and the customer's mind: progress, or else the least harm."""
+    harm = PATIENCE_COST | {"accept": -1, "answer": 0, "dropped": float("inf")}
+    harms = [[harm[booking.react(reply)] for reply in row] for booking, row in zip(bookings, candidates, strict=True)]
+    return [row.index(min(row)) for row in harms]
+
+
+def play(bookings: Sequence[Booking], agent: AgentName, choose: Chooser = first_sample, n: int = 1) -> float:
+    """Play dialogues side by side to their ends, sending the chosen one of `n` candidates. Returns the success rate."""
+    while active := [booking for booking in bookings if not booking.done]:
+        candidates = [sample(agent, booking, n) for booking in active]
+        for booking, row, index in zip(active, candidates, choose(active, candidates), strict=True):
+            booking.step(row[index])
+    return sum(booking.success for booking in bookings) / len(bookings)
+
+
+def customers(config: SimulateConfig) -> Iterator[Booking]:
+    for index in range(config.dialogues):
+        yield Booking(f"{config.seed}-{index}", config.domain, config.unseen)
+
+
+def simulate(config: SimulateConfig) -> Iterator[Dialogue]:
+    """Logs of one agent."""
+    for booking in customers(config):
+        play([booking], config.agent)
+        yield booking.dialogue()
