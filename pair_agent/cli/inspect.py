@@ -1,0 +1,26 @@
+"""`pair inspect`: show how logs are read."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from pair_agent.cli.options import with_config
+from pair_agent.errors import PairError
+from pair_agent.logs.options import LogOptions
+
+
+@with_config
+def inspect(
+    logs: Annotated[list[str], typer.Argument(help="Files, folders, globs, a Hub dataset, or - for standard input.")],
+    config: LogOptions,
+    show: Annotated[str | None, typer.Option(metavar="ID", help="The dialogue to show, instead of the first.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the same as JSON.")] = False,
+) -> None:
+    """Show how logs are understood: the mapping, counts, outcomes, one dialogue, and every record left out."""
+    from pair_agent.logs.summary import describe, summarise
+
+    summary = summarise(logs, config, show)
+    typer.echo(json.dumps(summary, indent=2) if as_json else describe(summary))
+    if summary["error"]:
+        raise PairError(summary["error"])

@@ -1,0 +1,188 @@
+"""Which form a record has, and which of its fields serves which purpose."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
+
+from pair_agent.errors import PairError
+from pair_agent.logs import names
+from pair_agent.logs.options import LogOptions
+from pair_agent.logs.records import Origin, Record, Scan, UnclearError, peek
+from pair_agent.logs.values import blank, listed, shown
+
+Form = Literal["dialogue", "message", "exchange", "triple"]
+_IDS = (*names.MAIN_ID, *names.OTHER_ID)
+_OF_A_MESSAGE = (
+    *(*names.ROLE, *names.TEXT, *names.TOOL_CALLS, *names.TIME, *names.OUTCOME),
+    *("name", "type", "tool_call_id", "refusal", "annotations", "audio", "weight"),
+)
+
+
+class Flags(NamedTuple):
+    """The options that name fields, in a form that can key a cache."""
+
+    messages_field: str | None
+    id_field: str | None
+    group_field: str | None
+    role_field: str | None
+    text_field: str | None
+    turn_field: str | None
+    time_field: str | None
+    outcome_field: str | None
+    turn_reward_field: str | None
+
+    @classmethod
+    def of(cls, options: LogOptions) -> "Flags":
+        return cls(*(getattr(options, name) for name in cls._fields))
+
+
+class Layout(NamedTuple):
+    form: Form
+    body: tuple[str, ...]
+    """By form: the fields that may hold the messages; role and text; the two sides; prefix and action."""
+    id: str | None
+    group: str | None
+    outcomes: tuple[str, ...]
+    system: str | None = None
+    turn: str | None = None
+    times: tuple[str, ...] = ()
+    """One column, or a date column and a time column."""
+    turn_reward: str | None = None
+    advantage: str | None = None
+    split: str | None = None
+    only_a_message: bool = False
+    """No field could be a dialogue's id under an unusual name."""
+
+    def describe(self, origin: Origin) -> None:
+        body = {"message": None, "dialogue": self.body[0]}.get(self.form, " + ".join(self.body))
+        purposes = {"messages": body, "id": self.id, "group": self.group, "system": self.system, "turn": self.turn}
+        purposes |= {"time": " + ".join(self.times), "turn reward": self.turn_reward}
+        purposes |= {"advantage": self.advantage, "split": self.split}
+        origin.forms.add(self.form)
+        origin.fields.update({purpose: key for purpose, key in purposes.items() if key})
+
+
+def layout_of(record: Record, flags: Flags) -> Layout:
+    keys = tuple(record)
+    lists = _message_keys(keys)
+    return _layout(keys, flags, bool(lists) and any(isinstance(record[key], list) for key in lists))
+
+
+@lru_cache(maxsize=1024)
+def _message_keys(keys: tuple[str, ...]) -> tuple[str, ...]:
+    return names.find(keys, names.MESSAGES)
+
+
+@lru_cache(maxsize=1024)
+def _layout(keys: tuple[str, ...], flags: Flags, has_list: bool) -> Layout:
+    form, body = _form(keys, flags, has_list)
+    rest = [key for key in keys if key not in body or form == "dialogue"]
+    reward = names.first(rest, (), flags.turn_reward_field)
+    outcomes = tuple(key for key in names.find(rest, names.OUTCOME, flags.outcome_field) if key != reward)
+    group = names.first(rest, names.GROUP, flags.group_field)
+    layout = Layout(form, body, id_key(rest, flags.id_field, form), group, outcomes, turn_reward=reward)
+    if form == "triple":
+        return layout._replace(advantage=names.first(rest, ["advantage"]), split=names.first(rest, ["split"]))
+    if form == "dialogue":
+        return layout._replace(system=names.first(rest, names.SYSTEM))
+    times = names.find(rest, names.TIME, flags.time_field)[:1]
+    if times and names.fold(times[0]) == "time":
+        times = names.find(rest, ["date"])[:1] + times
+    return layout._replace(
+        system=names.first(rest, names.SYSTEM) if form == "exchange" else None,
+        turn=names.first(rest, names.TURN, flags.turn_field) if flags.turn_field or not flags.time_field else None,
+        times=times,
+        only_a_message=set(rest) <= {*names.find(rest, _OF_A_MESSAGE), *times, *outcomes, reward},
+    )
+
+
+def _form(keys: tuple[str, ...], flags: Flags, has_list: bool) -> tuple[Form, tuple[str, ...]]:
+    messages = names.find(keys, names.MESSAGES, flags.messages_field)
+    if messages and (has_list or flags.messages_field):
+        return "dialogue", messages
+    if not flags.messages_field:
+        if len(triple := names.find(keys, ["prefix", "action"])) == 2:
+            return "triple", triple
+        roles, texts = names.find(keys, names.ROLE, flags.role_field), names.find(keys, names.TEXT, flags.text_field)
+        if roles and len(texts) > 1:
+            raise UnclearError(f"any of {listed(texts)} may hold the text. Choose one with --text-field")
+        if roles and (texts or names.find(keys, names.TOOL_CALLS)):
+            return "message", (roles[0], *texts)
+        for pair in names.EXCHANGES:
+            if not messages and all(sides := [names.first(keys, [name]) or "" for name in pair]):
+                return "exchange", tuple(sides)
+        if not roles and (transcript := texts + messages):
+            return "dialogue", messages + texts if messages and names.fold(messages[0]) == "messages" else transcript
+        if messages and names.fold(messages[0]) not in names.ROW_ID:
+            return "dialogue", messages
+    raise PairError(
+        f"found no messages among the fields {listed(keys)}. Name the field that holds them with --messages-field or, "
+        "if each row is one message, its columns with --id-field, --role-field and --text-field"
+    )
+
+
+def id_key(keys: Any, flag: str | None, form: Form) -> str | None:
+    if flag:
+        return names.first(keys, (), flag)
+    if form in ("dialogue", "triple"):
+        return names.first(keys, (*names.MAIN_ID, *names.OTHER_ID[:2], "id", *names.OTHER_ID[2:]))
+    if main := names.first(keys, names.MAIN_ID):
+        return main
+    others = names.find(keys, names.OTHER_ID) or names.find(keys, names.ROW_ID)
+    if len(others) > 1:
+        raise UnclearError(f"any of {listed(others)} may identify the dialogue. Choose one with --id-field")
+    return others[0] if others else names.first(keys, ["id"])
+
+
+def first_filled(record: Record, keys: tuple[str, ...]) -> Any:
+    value = record[keys[0]] if len(keys) == 1 else next((record[key] for key in keys if not blank(record[key])), None)
+    if blank(value):
+        raise PairError(f"the field {shown(keys[0])} is empty")
+    return value
+
+
+def unwrap(scan: Scan, flags: Flags) -> Scan:
+    """A file that is one JSON object around all its records, such as `{"data": [...]}`, gives those records."""
+    top, scan = peek(scan, 1)
+    if not top or not isinstance(top[0][1], dict) or not (inner := list(_inner_records(*top[0], flags))):
+        yield from scan
+        return
+    yield from inner
+    next(scan)
+    for where, record in scan:  # pages of one export, or one page a line
+        yield from (isinstance(record, dict) and list(_inner_records(where, record, flags))) or [(where, record)]
+
+
+def _inner_records(where: str, wrapper: Record, flags: Flags) -> Iterator[tuple[str, Any]]:
+    where = where.removesuffix(", record 1")
+    own = _is_record(wrapper, flags)
+    for key, items in wrapper.items():
+        if own and key not in _message_keys(tuple(wrapper)):
+            continue
+        if isinstance(items, list) and items and _is_record(items[0], flags):
+            if own and _is_one_dialogue(items, flags):
+                return
+            for number, item in enumerate(items, 1):
+                yield f"{where}, item {number} of {shown(key)}", item if isinstance(item, dict) else {"messages": item}
+    if not own and wrapper and all(isinstance(item, dict) for item in wrapper.values()):
+        yield from (
+            (f"{where}, key {shown(key)}", {"id": key} | item)
+            for key, item in (wrapper.items() if _is_record(next(iter(wrapper.values())), flags) else ())
+        )
+
+
+def _is_record(item: Any, flags: Flags) -> bool:
+    """Whether this stands on its own: a dialogue, a triple, or a message that names its dialogue."""
+    try:
+        layout = layout_of(item, flags) if isinstance(item, dict) else None
+    except PairError:
+        return False
+    if layout is None or layout.form == "message":
+        return layout is not None and bool(names.find(item, _IDS, flags.id_field))
+    return layout.form != "dialogue" or any(key in _message_keys(tuple(item)) for key in layout.body) or bool(flags[0])
+
+
+def _is_one_dialogue(items: list[Any], flags: Flags) -> bool:
+    layout = layout_of(items[0], flags)
+    ids = {repr(item.get(layout.id)) for item in items if isinstance(item, dict)}
+    return layout.form == "message" and len(ids) == 1

@@ -1,0 +1,197 @@
+"""Messages in OpenAI, Anthropic and ShareGPT form, read as `Message` objects and written back."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from pair_agent.dialogue import Dialogue, Message, Role
+from pair_agent.errors import PairError
+from pair_agent.logs import limits, names
+from pair_agent.logs.content import CALLS, RESULTS, THOUGHTS, Content, plain, read_calls, read_content, read_result
+from pair_agent.logs.options import DEFAULTS, LogOptions
+from pair_agent.logs.records import Origin, Record
+from pair_agent.logs.roles import CALLERS, Roles
+from pair_agent.logs.transcripts import split_turns
+from pair_agent.logs.values import blank, clean, lifted, listed, number, scalar, shown, unpacked
+
+
+class _Shape(NamedTuple):
+    """Which keys of a message serve which purpose."""
+
+    roles: tuple[str, ...]
+    texts: tuple[str, ...]
+    calls: tuple[str, ...]
+    reward: str | None
+    simple: bool
+    """A role and a text, and nothing else to read: nearly every message."""
+
+
+@lru_cache(maxsize=1024)
+def _shape(keys: tuple[Any, ...], role_field: str | None, text_field: str | None, reward_field: str | None) -> _Shape:
+    roles = names.find(keys, (*names.ROLE, "type"), role_field)
+    texts = names.find(keys, (*names.TEXT, "refusal"), text_field)
+    calls = names.find(keys, names.TOOL_CALLS)
+    reward = names.first(keys, (), reward_field)
+    return _Shape(roles, texts, calls, reward, bool(roles) and len(texts) == 1 and not calls and reward is None)
+
+
+class MessageReader:
+    """Reads the messages of one source."""
+
+    def __init__(self, options: LogOptions, origin: Origin) -> None:
+        self.origin = origin
+        self.roles = Roles(options, origin)
+        self._fields = (options.role_field, options.text_field, options.turn_reward_field or "reward")
+        self._row_fields = (options.role_field, options.text_field, options.turn_reward_field)
+        self._paths = [path for path in self._fields if path and "." in path]
+        self._last_shape: _Shape | None = None
+
+    def dialogue(self, raw: Any) -> list[Message]:
+        """Read a list of messages, its JSON text, or a transcript."""
+        raw = _message_list(unpacked(raw))
+        messages: list[Message] = []
+        if isinstance(raw, str):
+            turns = split_turns(raw, self.roles, self.origin)
+            messages = [Message(role, clean(text)) for label, text in turns if (role := self.roles.of(label))]
+            labels = {label for label, _ in turns}
+        elif isinstance(raw, list | tuple):
+            limits.check_dialogue(len(raw))
+            labels = set()
+            for position, item in enumerate(raw, 1):
+                try:
+                    labels.add(self._read(item, self._fields, messages))
+                except PairError as error:
+                    raise type(error)(f"message {position}: {error}") from None
+        else:
+            raise PairError(f"expected a list of messages, found {shown(raw)}")
+        limits.check_dialogue(len(messages), sum([len(message.content) for message in messages]))
+        self.roles.check_cast(labels)
+        return messages
+
+    def row(self, row: Record | Message) -> tuple[str, list[Message]]:
+        """The speaker's label and the messages of a table's row, whose `reward` is the dialogue's and not a turn's."""
+        messages: list[Message] = []
+        return self._read(row, self._row_fields, messages), messages
+
+    def text(self, role: Role, content: Any) -> list[Message]:
+        """Read content whose speaker is known from its place in the record."""
+        return _messages(role, read_content(content, self.origin.padded), None)
+
+    def _read(self, raw: Any, fields: tuple[str | None, ...], out: list[Message]) -> str:
+        """Append what one raw message holds to `out`, and return its speaker's label."""
+        if type(raw) is not dict:
+            if isinstance(raw, Message):
+                out.append(raw)
+                return raw.role
+            if not isinstance(raw := plain(raw), dict):
+                raise PairError(f"expected an object with a role and content, found {shown(raw)}")
+        if self._paths:
+            raw = lifted(raw, self._paths)
+        shape = _shape(tuple(raw), *fields)
+        if shape is not self._last_shape:
+            self._remember(shape)
+        if shape.simple:
+            label, text = raw[shape.roles[0]], raw[shape.texts[0]]
+            if type(label) is str and type(text) is str and "call" not in label.lower():
+                if role := self.roles.of(label):
+                    out.append(Message(role, clean(text)))
+                return label
+        return self._read_in_full(raw, shape, out)
+
+    def _read_in_full(self, raw: Record, shape: _Shape, out: list[Message]) -> str:
+        if not shape.roles:
+            raise PairError(f"no role among the fields {listed(raw)}. Name its field with --role-field")
+        label = next((raw[key] for key in shape.roles if not blank(raw[key])), None)
+        if isinstance(label, dict):  # an author such as {"role": "user", "name": ...}
+            label = label.get(names.first(label, (*names.ROLE, "type")), label)
+        label, padded = scalar(label), self.origin.padded
+        if label == raw.get("type") and label in (*THOUGHTS, *CALLS, *RESULTS):  # an item of the Responses API
+            out += _messages("agent", read_content(raw, padded), None) if label not in THOUGHTS else []
+            return ""
+        if (role := self.roles.of(label)) is None:
+            return label
+        if not shape.texts and not shape.calls:
+            raise PairError(f"no text among the fields {listed(raw)}. Name its field with --text-field")
+        value = next((raw[key] for key in shape.texts if not blank(raw[key])), None)
+        if role == "tool":
+            content = Content(read_result(value, padded))
+        elif names.fold(label) in CALLERS:
+            content = _call_in_text(value, padded)
+        else:
+            content = read_content(value, padded)
+        calls = tuple(call for key in shape.calls for call in read_calls(raw[key], padded))
+        reward = number(raw[shape.reward], self.origin.decimal_mark) if shape.reward and role == "agent" else None
+        out += _messages(role, content._replace(calls=content.calls + calls), reward)
+        return label
+
+    def _remember(self, shape: _Shape) -> None:
+        self._last_shape = shape
+        for purpose, keys in (("role", shape.roles), ("text", shape.texts), ("turn reward", [shape.reward])):
+            if keys and keys[0]:
+                self.origin.fields.setdefault(purpose, keys[0])
+
+
+def _message_list(raw: Any) -> Any:
+    """Look inside `{"messages": [...]}`, and turn Arrow's object of lists into a list of objects."""
+    if not isinstance(raw, dict):
+        return raw
+    if key := names.first(raw, names.MESSAGES):
+        return unpacked(raw[key])
+    if all(isinstance(column, list) for column in raw.values()) and len(set(map(len, raw.values()))) == 1:
+        return [dict(zip(raw, cells, strict=True)) for cells in zip(*raw.values(), strict=True)]
+    return raw
+
+
+def _call_in_text(value: Any, padded: bool) -> Content:
+    """A model's malformed call is still what it did, so it stays as text."""
+    try:
+        return Content("", read_calls(value, padded))
+    except PairError:
+        return Content(read_result(value, padded))
+
+
+def _messages(role: Role, content: Content, reward: float | None) -> list[Message]:
+    """Tool results are messages of their own: before the user's words that carry them, after the agent's calls."""
+    results = [Message("tool", text) for text in content.results]
+    if results and not content.text and not content.calls:
+        return results
+    message = Message(role, content.text, content.calls, reward)
+    return [message, *results] if role == "agent" else [*results, message]
+
+
+def parse_messages(raw: Any) -> list[Message]:
+    """Read a conversation so far: OpenAI, Anthropic or ShareGPT messages, SDK objects or `Message` objects."""
+    if isinstance(raw, str) or not isinstance(raw := unpacked(raw), list | tuple):
+        raise PairError(f"expected a list of messages, found {shown(raw)}")
+    return MessageReader(DEFAULTS, Origin("messages")).dialogue(raw)
+
+
+def parse_candidate(raw: Any) -> Message:
+    """Read one possible reply: a string, or an assistant message that may have tool calls and null content."""
+    if isinstance(raw, str):
+        return Message("agent", clean(raw))
+    raw = plain(raw)
+    if not isinstance(raw, dict | Message):
+        raise PairError(f"a candidate must be a string or an assistant message, not {shown(raw)}")
+    if isinstance(raw, dict) and not names.find(raw, (*names.ROLE, "type")):
+        raw = {"role": "assistant", **raw}
+    _, messages = MessageReader(DEFAULTS, Origin("candidate")).row(raw)
+    if not messages or messages[0].role != "agent":
+        raise PairError(f"a candidate must be an assistant message, not {shown(raw)}")
+    return messages[0]
+
+
+def to_record(dialogue: Dialogue) -> Record:
+    """The dialogue in OpenAI log form, which reads back equal."""
+    known = {"id": dialogue.id, "group": dialogue.group, "reward": dialogue.outcome}
+    record: Record = {name: value for name, value in known.items() if value is not None}
+    record["messages"] = [to_openai(message) for message in dialogue.messages]
+    return record
+
+
+def to_openai(message: Message) -> Record:
+    raw: Record = {"role": "assistant" if message.role == "agent" else message.role, "content": message.content}
+    if message.tool_calls:
+        raw["tool_calls"] = [{"type": "function", "function": call._asdict()} for call in message.tool_calls]
+    if message.reward is not None:
+        raw["reward"] = message.reward
+    return raw

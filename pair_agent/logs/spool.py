@@ -1,0 +1,56 @@
+"""Values parked in a private temporary file, so that memory does not grow with the logs' text."""
+
+import os
+import tempfile
+import threading
+import weakref
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import orjson
+
+from pair_agent.dialogue import Message, ToolCall
+
+
+class Spool:
+    """An append-only list on disk. The file has no name, and goes when this object does."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._ends = array("q", [0])
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def append(self, value: Any) -> int:
+        """Store a value, and return its index. Tuples come back as lists."""
+        data = orjson.dumps(value, default=tuple, option=orjson.OPT_SERIALIZE_NUMPY)
+        self._ends.append(self._ends[-1] + self._file.write(data))
+        return len(self._ends) - 2
+
+    def __getitem__(self, index: int) -> Any:
+        start, size = self._ends[index], self._ends[index + 1] - self._ends[index]
+        self._file.flush()
+        if hasattr(os, "pread"):  # leaves the file's position alone, which forked workers share
+            return orjson.loads(os.pread(self._file.fileno(), size, start))
+        with self._lock:
+            self._file.seek(start)
+            data = self._file.read(size)
+            self._file.seek(0, os.SEEK_END)
+        return orjson.loads(data)
+
+
+def pack(messages: Iterable[Message]) -> list[Sequence[Any]]:
+    """Messages as a spool stores them. Most are only a role and a text."""
+    return [message[:2] if message[2:] == _PLAIN else message[:] for message in messages]
+
+
+def unpack(rows: Iterable[Sequence[Any]]) -> tuple[Message, ...]:
+    return tuple([Message(*row) if len(row) == 2 else _unpack_in_full(*row) for row in rows])
+
+
+def _unpack_in_full(role: Any, content: str, calls: list[list[str]], *rest: Any) -> Message:
+    return Message(role, content, tuple(ToolCall(*call) for call in calls), *rest)
+
+
+_PLAIN = Message("user", "")[2:]

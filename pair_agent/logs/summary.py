@@ -1,0 +1,154 @@
+"""How logs were understood, as data and as text: what `pair inspect` shows."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pair_agent.dialogue import Dialogue, render_message
+from pair_agent.logs.audit import Audit
+from pair_agent.logs.corpus import Logs
+from pair_agent.logs.load import read_logs, why_empty
+from pair_agent.logs.options import DEFAULTS, LogOptions
+from pair_agent.logs.records import Origin
+from pair_agent.logs.splits import SPLITS
+from pair_agent.logs.values import printable
+
+Summary = dict[str, Any]
+_FORMS = {
+    "dialogue": "one record per dialogue",
+    "message": "one row per message",
+    "exchange": "one row per exchange",
+    "triple": "triples",
+    "outcome": "outcomes",
+}
+_EXAMPLE_MESSAGES, _EXAMPLE_CHARACTERS = 40, 300
+
+
+def summarise(sources: Any, options: LogOptions = DEFAULTS, example: str | None = None) -> Summary:
+    """Read the logs to their end, past any bad record. `error` says what would stop another command."""
+    audit = Audit(options, keep_going=True)
+    logs = read_logs(sources, options, audit)
+    summary: Summary = {"sources": _sources(audit.origins), "records": audit.records, "dialogues": len(logs or ())}
+    error = None
+    if logs is None:
+        error = why_empty(audit)
+    else:
+        summary |= _contents(logs)
+        if example is None or example in logs.ids:
+            summary["example"] = _example(logs[logs.ids.index(example) if example else 0])
+        else:
+            error = f"No dialogue has the id {example!r}."
+    if audit.bad and not options.skip_bad:
+        error = error or f"Bad records: {audit.bad:,}. They stop a run unless you pass --skip-bad."
+    left_out = [entry._asdict() for entry in audit.left_out]
+    return summary | {"notes": audit.finish(), "left_out": left_out, "error": error}
+
+
+def _sources(origins: list[Origin]) -> list[Summary]:
+    """Sources that were read alike are shown once."""
+    alike: dict[str, Summary] = {}
+    for origin in origins:
+        used = {part for name in origin.fields.values() for part in (*name.split(" + "), name.split(".")[0])}
+        reading = {"container": origin.container, "forms": sorted(origin.forms), "fields": origin.fields}
+        entry = alike.setdefault(repr(reading), {"names": [], **reading, "roles": {}, "unused_fields": []})
+        entry["names"].append(origin.name)
+        entry["roles"] |= origin.roles
+        unused = [*entry["unused_fields"], *(str(name) for name in origin.columns if name and name not in used)]
+        entry["unused_fields"] = list(dict.fromkeys(unused))[:50]
+    return list(alike.values())
+
+
+def _contents(logs: Logs) -> Summary:
+    roles: Counter[str] = Counter()
+    messages, actions, characters = [], [], []
+    rewards = advantages = longest = 0
+    for dialogue in logs:
+        lengths = [len(message.text) for message in dialogue.messages]
+        roles.update(message.role for message in dialogue.messages)
+        messages.append(len(lengths))
+        actions.append(len(dialogue.actions))
+        characters.append(sum(lengths))
+        longest = max(longest, *lengths)
+        rewards += sum(message.reward is not None for message in dialogue.messages)
+        advantages += sum(message.advantage is not None for message in dialogue.messages)
+    known = logs.outcomes[~np.isnan(logs.outcomes)]
+    values, counts = np.unique(known, return_counts=True)
+    return {
+        "messages": dict(roles),
+        "actions": sum(actions),
+        "turn_rewards": rewards,
+        "advantages": advantages,
+        "outcomes": {
+            "known": len(known),
+            "unknown": len(logs) - len(known),
+            "counts": {f"{v:g}": int(n) for v, n in zip(values, counts, strict=True)} if len(values) <= 11 else None,
+            "spread": _spread(known) if len(known) else None,
+        },
+        "splits": {split: int((logs.splits == split).sum()) for split in SPLITS},
+        "clusters": len(np.unique(logs.clusters)),
+        "duplicates": len(logs) - len(np.unique(logs.digests)),
+        "lengths": {"messages": _spread(messages), "actions": _spread(actions), "characters": _spread(characters)},
+        "longest_message": longest,
+    }
+
+
+def _spread(values: Sequence[float] | np.ndarray) -> dict[str, float]:
+    quantiles = np.quantile(values, [0, 0.5, 0.95, 1], method="nearest").tolist()
+    return dict(zip(("min", "median", "95%", "max"), quantiles, strict=True))
+
+
+def _example(dialogue: Dialogue) -> Summary:
+    lines = [render_message(message) for message in dialogue.messages[:_EXAMPLE_MESSAGES]]
+    lines = [line if len(line) <= _EXAMPLE_CHARACTERS else f"{line[:_EXAMPLE_CHARACTERS]} ..." for line in lines]
+    return {"id": dialogue.id, "outcome": dialogue.outcome, "messages": lines, "length": len(dialogue.messages)}
+
+
+def describe(summary: Summary) -> str:
+    """The summary as text. Nothing from the logs can act on a terminal, or pass for a line of the report."""
+    return "\n".join(printable(line).replace("\n", r"\n") for line in _lines(summary))
+
+
+def _lines(summary: Summary) -> Iterator[str]:
+    for source in summary["sources"]:
+        first, *others = source["names"]
+        forms = ", ".join([source["container"], *(_FORMS[form] for form in source["forms"])])
+        yield f"{first}{f' and {len(others):,} more' if others else ''}: {forms}"
+        rows = [*source["fields"].items()]
+        rows.append(("roles", ", ".join(f"{label} = {role}" for label, role in source["roles"].items())))
+        rows.append(("not used", ", ".join(source["unused_fields"])))
+        yield from (f"  {purpose:<12}{value}" for purpose, value in rows if value)
+    yield ""
+    yield f"{'Dialogues':<14}{summary['dialogues']:,} from {summary['records']:,} records"
+    if summary["dialogues"]:
+        yield from (f"{title:<14}{value}" for title, value in _figures(summary))
+    if example := summary.get("example"):
+        outcome = "unknown" if example["outcome"] is None else f"{example['outcome']:g}"
+        yield from ("", f"Dialogue {example['id']}, outcome {outcome}", *(f"  {m}" for m in example["messages"]))
+        if more := example["length"] - len(example["messages"]):
+            yield f"  ... and {more:,} more messages"
+    yield from ("", f"{'Left out':<14}{len(summary['left_out']):,}")
+    yield from (f"  {entry['where']}: {entry['reason']}" for entry in summary["left_out"])
+    yield from (f"Note: {note}" for note in summary["notes"])
+
+
+def _figures(summary: Summary) -> Iterator[tuple[str, str]]:
+    def pairs(figures: dict[str, float]) -> str:
+        return ", ".join(f"{name} {value:,.10g}" for name, value in figures.items())
+
+    outcomes = summary["outcomes"]
+    yield "Messages", f"{sum(summary['messages'].values()):,}: {pairs(summary['messages'])}"
+    extras = {"a reward of their own": summary["turn_rewards"], "an advantage": summary["advantages"]}
+    yield "Actions", f"{summary['actions']:,}" + "".join(f", {n:,} with {what}" for what, n in extras.items() if n)
+    if outcomes["known"]:
+        counts = (outcomes["counts"] or {}).items()
+        balance = ", ".join(f"{value} in {n:,} ({n / outcomes['known']:.0%})" for value, n in counts)
+        yield "Outcomes", f"{balance or pairs(outcomes['spread'])}; unknown in {outcomes['unknown']:,}"
+    elif not summary["advantages"]:
+        yield "Outcomes", "none. Pass --outcome-field or --outcome-file, or train with --expert"
+    yield "Splits", f"{pairs(summary['splits'])}, from {summary['clusters']:,} clusters that each stay together"
+    yield "Duplicates", f"{summary['duplicates']:,} repeat another dialogue's text exactly"
+    for title, (unit, spread) in zip(("Lengths", "", ""), summary["lengths"].items(), strict=True):
+        yield title, f"{unit} per dialogue: {pairs(spread)}"
+    yield "", f"longest message: {summary['longest_message']:,} characters"

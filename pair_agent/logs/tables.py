@@ -1,0 +1,188 @@
+"""CSV, TSV, workbooks and Parquet, read one row at a time. No cell of a text table is ever retyped."""
+
+import csv
+import re
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import IO, Any, TextIO
+
+from pair_agent.errors import PairError
+from pair_agent.logs import limits, names
+from pair_agent.logs.options import LogOptions
+from pair_agent.logs.records import Bad, Origin, Scan, peek
+from pair_agent.logs.streams import check_decoded
+from pair_agent.logs.values import blank, listed, printable, shown
+
+HEADER_ROWS = 50
+"""How far down a header is looked for."""
+_DELIMITERS = ",;\t|"
+Rows = Iterator[tuple[int, Sequence[Any]]]
+
+
+def find_header(rows: Iterable[Sequence[Any]], options: LogOptions) -> tuple[int, int]:
+    """The index of the row that names the most known columns, and how many. Rows above it are a title."""
+    flags = [value for name, value in options if name.endswith("_field") and value]
+    known = {names.fold(name) for name in (*names.COLUMNS, *flags, *(flag.split(".")[0] for flag in flags))}
+    best, found = (0, 0), 0
+    for index, row in enumerate(rows):
+        cells = [cell for cell in row[:1000] if isinstance(cell, str) and 0 < len(cell.strip()) < 200]
+        count = len(known & set(map(names.fold, cells)))
+        if count >= 3:
+            return index, count
+        # One or two known words may be chance ("Date, 3 May" in a title; "user" in a row), so width decides too.
+        rank = (min(len(cells), 2) + 2 * count * (len(cells) > 1) + count, len(cells) if count == 0 else 0)
+        if rank > best:
+            best, found = rank, index
+            if count == 2 and len(cells) > 2:
+                return index, count
+    return found, max(best[0] - 2, 0) // 3
+
+
+def split_loosely(line: str) -> list[str]:
+    return re.split(f"[{_DELIMITERS}]", line[:100_000])
+
+
+def scan_csv(text: TextIO, origin: Origin, options: LogOptions) -> Scan:
+    csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD_CHARACTERS))
+    lines = _lines(text)
+    top: list[str] = []
+    while len(top) < HEADER_ROWS and sum(map(len, top)) < 1_000_000 and (line := next(lines, "")):
+        top.append(line)
+    if not top:
+        return
+    split = (lambda line: line[:100_000].split(options.delimiter)) if options.delimiter else split_loosely
+    start, _ = find_header(map(split, top), options)
+    try:
+        sniffed = csv.Sniffer().sniff(top[start][:2000].strip("\r\n"), options.delimiter or _DELIMITERS)
+    except csv.Error:  # a single column
+        sniffed = csv.excel
+    delimiter = options.delimiter or sniffed.delimiter
+    origin.container = {",": "CSV", "\t": "TSV"}.get(delimiter, f"CSV with {delimiter!r}")
+    if delimiter == ";":  # spreadsheets choose semicolons exactly where the comma marks decimals
+        origin.decimal_mark = origin.decimal_mark or "comma"
+    lines = chain(top[start:], lines)
+    if top[start].rstrip("\r\n").endswith(" "):  # padded lines: the space would break a closing quote
+        lines = (re.sub(r" (?=[\r\n]*\Z)", "", line, count=1) for line in lines)
+    reader = csv.reader(
+        lines,
+        delimiter=delimiter,
+        skipinitialspace=delimiter != " ",
+        quoting=csv.QUOTE_NONE if options.literal_quotes else csv.QUOTE_MINIMAL,
+        strict=True,
+    )
+
+    def rows() -> Rows:
+        number = start + 1
+        try:
+            for row in reader:
+                yield number, row
+                number = start + reader.line_num + 1
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise PairError(f"line {number}: {limits.TOO_LONG}") from None
+            raise PairError(
+                f"line {number}: a quotation mark is not closed, or text follows the closing one. "
+                "If quotation marks in this file are ordinary text, pass --literal-quotes"
+            ) from None
+
+    yield from _records(rows(), f"{origin.name}, line")
+
+
+def _lines(text: TextIO) -> Iterator[str]:
+    number = 0
+    while line := text.readline(limits.RECORD_CHARACTERS + 1):
+        number += 1
+        if len(line) > limits.RECORD_CHARACTERS:
+            raise PairError(f"line {number}: {limits.TOO_LONG}")
+        if not line.isascii():
+            try:
+                check_decoded(line)
+            except PairError as error:
+                raise PairError(f"line {number}: {error}") from None
+            line = line.removeprefix("\ufeff")
+        yield line
+
+
+def _records(rows: Rows, place: str) -> Scan:
+    """Name each row's cells after the first row. Empty rows, and the header again in joined files, are passed over."""
+    _, header = next(rows, (0, []))
+    columns = ["" if blank(cell) else str(cell).strip() for cell in header]
+    while columns and not columns[-1]:
+        columns.pop()
+    seen: set[str] = set()
+    for index, column in enumerate(columns):
+        if column in seen and names.find([column], names.COLUMNS):
+            raise PairError(f"two columns are named {shown(column)}. Rename or delete one")
+        columns[index] = column if column not in seen or not column else f"{column} ({index + 1})"
+        seen.add(column)
+    width = len(columns)
+    for number, row in rows:
+        if not row or (blank(row[0]) and all(map(blank, row))) or row == header:
+            continue
+        record = dict(zip(columns, row if len(row) >= width else [*row, *[None] * width], strict=False))
+        if len(row) > width and not all(map(blank, row[width:])):
+            reason = f"the row has more cells than the header's {width}. Put text that holds the delimiter in quotes"
+            yield f"{place} {number}", Bad(reason, record)
+        else:
+            yield f"{place} {number}", record
+
+
+def scan_workbook(file: IO[bytes], origin: Origin, options: LogOptions) -> Scan:
+    import openpyxl
+
+    origin.container = "xlsx"
+    with zipfile.ZipFile(file) as archive:
+        parts = archive.infolist()
+    if not any(part.filename.startswith("xl/") for part in parts):
+        raise PairError("it is a zip archive and not an xlsx workbook. Unpack it, or save the table as xlsx or CSV")
+    size = sum(part.file_size for part in parts)
+    if size > limits.FREE_BYTES / 8 and size > limits.EXPANSION * sum(part.compress_size for part in parts):
+        raise PairError(limits.EXPANDS)
+    with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no data
+        book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+    sheets = {sheet.title: peek(_sheet_rows(sheet), HEADER_ROWS) for sheet in book.worksheets}
+    headers = {title: find_header((row for _, row in top), options) for title, (top, _) in sheets.items() if top}
+    if not headers:
+        return
+    title = _choose_sheet({title: known for title, (_, known) in headers.items()}, options.sheet)
+    if len(headers) > 1 and not options.sheet:
+        origin.note(f"Of the workbook's sheets only {shown(title)} was read. Choose another with --sheet.")
+    rows = islice(sheets[title][1], headers[title][0], None)
+    yield from _records(rows, f"{origin.name}, sheet {printable(title)}, row")
+
+
+def _choose_sheet(known_columns: dict[str, int], wanted: str | None) -> str:
+    most = max(known_columns.values())
+    chosen = names.find(known_columns, (), wanted) if wanted else [t for t, n in known_columns.items() if n == most]
+    if len(chosen) != 1:
+        raise PairError(f"choose one of its sheets with --sheet: {listed(known_columns)}")
+    return chosen[0]
+
+
+def _sheet_rows(sheet: Any) -> Rows:
+    sheet.reset_dimensions()  # the size that a sheet declares is often wrong
+    for number, row in enumerate(sheet.iter_rows(values_only=True), 1):
+        if number > 1 << 20:
+            raise PairError("a sheet has more rows than a workbook can hold")
+        if row.count(None) < len(row):
+            # A workbook spells a carriage return as _x000D_.
+            yield number, [cell.replace("_x000D_", "\r") if isinstance(cell, str) else cell for cell in row]
+
+
+def scan_parquet(file: IO[bytes], origin: Origin) -> Scan:
+    import pyarrow.parquet as pq
+
+    origin.container, origin.padded = "Parquet", True
+    table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    number = 0
+    for index in range(table.num_row_groups):
+        group = table.metadata.row_group(index)
+        if group.total_byte_size > 4 * limits.RECORD_CHARACTERS * max(group.num_rows, 1):
+            raise PairError(f"row {number + 1}: {limits.TOO_LONG}")
+        # Small batches, since a value that is stored once can stand for a huge text in every row.
+        for batch in table.iter_batches(batch_size=64, row_groups=[index], use_threads=False):
+            for record in batch.to_pylist(maps_as_pydicts="lossy"):
+                number += 1
+                yield f"{origin.name}, row {number}", record

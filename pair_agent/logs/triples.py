@@ -1,0 +1,115 @@
+"""Rows of (prefix, action, advantage), chained back into the dialogues that they were cut from."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import orjson
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from pair_agent.dialogue import Dialogue, Message
+from pair_agent.errors import PairError
+from pair_agent.logs import limits, names
+from pair_agent.logs.corpus import LogsBuilder
+from pair_agent.logs.layout import Layout
+from pair_agent.logs.messages import MessageReader, parse_candidate
+from pair_agent.logs.records import Record
+from pair_agent.logs.splits import SPLITS
+from pair_agent.logs.spool import Spool, pack, unpack
+from pair_agent.logs.transcripts import RENDERED, opens_with_speaker, split_rendered
+from pair_agent.logs.values import clean, identifier, missing, number, scalar, shown
+
+_SPLIT_NAMES = {name: name for name in SPLITS} | dict.fromkeys(("val", "valid", "dev", "eval"), "validation")
+_SPLIT_NAMES |= {"training": "train", "testing": "test"}
+
+
+class _Triple(NamedTuple):
+    length: int
+    key: int
+    """A hash of the dialogue's id and split, the prefix and the action."""
+    advantage: float | None
+
+
+class TripleChainer:
+    """The longest rows become dialogues, and each takes in the rows that are its earlier turns.
+
+    So the rows' order does not matter, and the work is linear in the size of the file.
+    """
+
+    def __init__(self) -> None:
+        self._spool = Spool()
+        self._triples: list[_Triple] = []
+
+    def add(self, where: str, record: Record, layout: Layout, reader: MessageReader) -> None:
+        prefix, action = (record[key] for key in layout.body)
+        action = parse_candidate(action if isinstance(action, dict) else scalar(action))
+        messages = [*_read_prefix(prefix, reader), action]
+        limits.check_dialogue(len(messages))
+        name, group = (identifier(record[key]) if key else "" for key in (layout.id, layout.group))
+        split = _read_split(record[layout.split] if layout.split else None)
+        advantage = number(record[layout.advantage], reader.origin.decimal_mark) if layout.advantage else None
+        if not layout.advantage:
+            reader.origin.note("The triples have no `advantage` column, so they teach the fit only.")
+        key = xxh3_64_intdigest(b"".join([orjson.dumps((name, group, split)), *map(_bytes, messages)]))
+        self._spool.append((where, name, group, split, pack(messages)))
+        self._triples.append(_Triple(len(messages), key, advantage))
+
+    def finish(self, builder: LogsBuilder) -> None:
+        waiting: dict[int, list[int]] = defaultdict(list)
+        for index in reversed(range(len(self._triples))):
+            waiting[self._triples[index].key].append(index)
+        chains = []
+        for index in sorted(range(len(self._triples)), key=lambda index: -self._triples[index].length):
+            if waiting[self._triples[index].key][-1:] == [index]:
+                chains.append((index, *self._chain(index, waiting)))
+        # Without ids, a dialogue that ends at a prefix at which another has an action is a branch of that other.
+        branch_points = {prefixes[-1] for _, _, prefixes in chains if prefixes}
+        for index, taken, prefixes in chains:
+            where, name, group, split, packed = self._spool[index]
+            messages = tuple(self._marked(unpack(packed), taken))
+            ties = branch_points.intersection(prefixes)
+            builder.add(Dialogue(name, messages, None, group or None), where, min(taken.values()), split, ties)
+
+    def _chain(self, index: int, waiting: dict[int, list[int]]) -> tuple[dict[int, int], list[int]]:
+        """The row that each action of this row's dialogue comes from, and hashes of the prefixes of those rows."""
+        _, name, group, split, packed = self._spool[index]
+        running, text = xxh3_64(orjson.dumps((name, group, split))), xxh3_64()
+        taken, prefixes, user_spoke = {}, [], False
+        for turn, message in enumerate(unpack(packed)):
+            running.update(data := _bytes(message))
+            if message.role == "agent" and (rows := waiting.get(running.intdigest())):
+                taken[turn] = rows.pop()
+                if user_spoke and not name:
+                    prefixes.append(text.intdigest())
+            text.update(data)
+            user_spoke = user_spoke or message.role == "user"
+        return taken, prefixes
+
+    def _marked(self, messages: Iterable[Message], taken: dict[int, int]) -> Iterator[Message]:
+        for turn, message in enumerate(messages):
+            if turn in taken:
+                yield message._replace(advantage=self._triples[taken[turn]].advantage)
+            else:
+                yield message._replace(context=True) if message.role == "agent" else message
+
+
+def _bytes(message: Message) -> bytes:
+    return orjson.dumps((message.role, message.text))
+
+
+def _read_prefix(prefix: Any, reader: MessageReader) -> list[Message]:
+    if isinstance(prefix, list | tuple):
+        return reader.dialogue(prefix)
+    text = scalar(prefix)
+    limits.check_dialogue(0, len(text))
+    if not RENDERED.match(text) and (text.lstrip().startswith('[{"') or opens_with_speaker(text, reader.roles)):
+        return reader.dialogue(text)
+    return [Message(role, clean(content)) for role, content in split_rendered(text)]  # type: ignore[arg-type]
+
+
+def _read_split(value: Any) -> str:
+    if missing(value):
+        return ""
+    if (name := names.fold(scalar(value)[:100])) not in _SPLIT_NAMES:
+        raise PairError(f"the split {shown(value)} is not train, validation or test")
+    return _SPLIT_NAMES[name]
