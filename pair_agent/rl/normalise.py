@@ -1,0 +1,42 @@
+"""Standardising, by one batch's statistics or by running ones."""
+
+import torch
+from torch import Tensor, nn
+
+_TINY = 1e-8
+
+
+def standardise(values: Tensor) -> Tensor:
+    """Shift and scale to mean 0 and deviation 1. Equal values, or a single one, become zeros."""
+    return (values - values.mean()) / (values.std(correction=0) + _TINY)
+
+
+class RunningNorm(nn.Module):
+    """Standardises by the mean and variance of everything given to `update`. Until then it only clips."""
+
+    mean: Tensor
+    variance: Tensor
+    count: Tensor
+
+    def __init__(self, shape: tuple[int, ...] = (), clip: float = 5.0) -> None:
+        super().__init__()
+        self.clip = clip
+        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+
+    @torch.no_grad()
+    def update(self, values: Tensor) -> None:
+        """Merge in a batch of (..., *shape), by the formula of Chan et al."""
+        batch = values.reshape(-1, *self.mean.shape).double()
+        if not len(batch):
+            return
+        self.count += len(batch)
+        share = len(batch) / self.count
+        shift = batch.mean(0) - self.mean
+        self.mean += share * shift
+        self.variance.lerp_(batch.var(0, correction=0), share).add_(share * (1 - share) * shift.square())
+
+    def forward(self, values: Tensor) -> Tensor:
+        scale = (self.variance + _TINY).rsqrt()
+        return ((values - self.mean.to(values.dtype)) * scale.to(values.dtype)).clamp(-self.clip, self.clip)
