@@ -70,11 +70,12 @@ def scan_file(path: str | Path, origin: Origin, options: LogOptions) -> Scan:
 def _scan_binary(path: str | Path, head: bytes, stream: IO[bytes], origin: Origin, options: LogOptions) -> Scan:
     with ExitStack() as stack:
         # Both formats keep their index at the end, so what comes from a pipe or from gzip needs a copy.
-        file = stack.enter_context(Path(path).open("rb")) if str(path) != "-" and Path(path).is_file() else None
+        file: IO[bytes] | None = None
+        if str(path) != "-" and Path(path).is_file():
+            file = stack.enter_context(Path(path).open("rb"))
         if file is None or file.read(4) != head[:4]:
-            file = stack.enter_context(tempfile.TemporaryFile())  # type: ignore[assignment]
-            shutil.copyfileobj(stream, file)  # type: ignore[misc]
-        assert file is not None
+            file = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(stream, file)
         try:
             is_parquet = head.startswith(b"PAR1")
             yield from tables.scan_parquet(file, origin) if is_parquet else tables.scan_workbook(file, origin, options)
@@ -90,7 +91,8 @@ def _scan_text(suffix: str, head: bytes, stream: IO[bytes], origin: Origin, opti
             raise PairError(f"it is {kind}")
     if head[257:262] == b"ustar":
         raise PairError("it is a tar archive. Unpack it and pass the folder")
-    choices = streams.UNICODE if suffix in _JSON else streams.UNICODE + streams.CODE_PAGES
+    is_json = suffix in _JSON or head.startswith((b"{", b"[{", b"[\n"))  # JSON is always Unicode
+    choices = streams.UNICODE if is_json else streams.UNICODE + streams.CODE_PAGES
     encoding = options.file_encoding or streams.detect_encoding(head, choices)
     if not options.file_encoding and not encoding.startswith("utf"):
         origin.note(f"Text was read as {encoding}. If letters look wrong, pass --file-encoding.")

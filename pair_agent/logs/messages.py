@@ -44,6 +44,8 @@ class MessageReader:
         self._row_fields = (options.role_field, options.text_field, options.turn_reward_field)
         self._paths = [path for path in self._fields if path and "." in path]
         self._last_shape: _Shape | None = None
+        self.was_plain = False
+        """Whether the last row was nothing but a role and a text."""
 
     def dialogue(self, raw: Any) -> list[Message]:
         """Read a list of messages, its JSON text, or a transcript."""
@@ -70,6 +72,7 @@ class MessageReader:
     def row(self, row: Record | Message) -> tuple[str, list[Message]]:
         """The speaker's label and the messages of a table's row, whose `reward` is the dialogue's and not a turn's."""
         messages: list[Message] = []
+        self.was_plain = True
         return self._read(row, self._row_fields, messages), messages
 
     def text(self, role: Role, content: Any) -> list[Message]:
@@ -98,6 +101,7 @@ class MessageReader:
         return self._read_in_full(raw, shape, out)
 
     def _read_in_full(self, raw: Record, shape: _Shape, out: list[Message]) -> str:
+        self.was_plain = False
         if not shape.roles:
             raise PairError(f"no role among the fields {listed(raw)}. Name its field with --role-field")
         label = next((raw[key] for key in shape.roles if not blank(raw[key])), None)

@@ -57,7 +57,7 @@ def fold(name: str) -> str:
 def find(keys: Iterable[Any], usual: Iterable[str], flag: str | None = None) -> tuple[str, ...]:
     """The keys that go by one of the usual names, best first; or those that go by the name in a flag."""
     keys = [key for key in keys if isinstance(key, str)]
-    if flag in keys:
+    if flag and flag in keys:
         return (flag,)
     by_name: dict[str, list[str]] = {}
     for key in keys:

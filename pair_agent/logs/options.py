@@ -77,9 +77,9 @@ class LogOptions(Config):
     """Leave bad records out and list them in a file, instead of stopping."""
     skipped_file: Path = SKIPPED_FILE
     """Where --skip-bad lists what it left out."""
-    validation_share: float = Field(0.1, ge=0, lt=1)
+    validation_share: float = Field(default=0.1, ge=0, lt=1)
     """The share of dialogues held out for early stopping."""
-    test_share: float = Field(0.1, ge=0, lt=1)
+    test_share: float = Field(default=0.1, ge=0, lt=1)
     """The share of dialogues held out for evaluation."""
 
     @field_validator(

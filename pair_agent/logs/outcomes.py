@@ -25,7 +25,6 @@ class Outcomes:
     def __init__(self, options: LogOptions, audit: Audit) -> None:
         self._options, self._audit = options, audit
         self._labels = dict(map(_mapping, options.outcome_map))
-        self._texts: dict[tuple[str, str | None], float | None] = {}
         self._joined: dict[str, float | None] = {}
         self._faults: dict[str, str] = {}
         self._used: set[str] = set()
@@ -45,16 +44,8 @@ class Outcomes:
                 raise UnclearError(
                     f"both {shown(known)} and {shown(key)} may be the outcome. Choose one with --outcome-field"
                 )
-            outcome = self._text(value, origin) if isinstance(value, str) else self._read(value, origin)
+            outcome = self._read(value, origin)
         return outcome
-
-    def _text(self, text: str, origin: Origin) -> float | None:
-        key = (text, origin.decimal_mark)
-        if key not in self._texts:
-            if len(self._texts) > 10_000:
-                self._texts.clear()
-            self._texts[key] = self._read(text, origin)
-        return self._texts[key]
 
     def _read(self, value: Any, origin: Origin) -> float | None:
         if isinstance(value, dict | list):

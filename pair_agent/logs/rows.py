@@ -18,7 +18,7 @@ from pair_agent.logs.times import Moment, in_seconds
 from pair_agent.logs.values import listed, shown
 
 _BUCKETS = 256
-_HELD_CHARACTERS = 8_000_000
+_HELD_CHARACTERS = 4_000_000
 _ROW_OVERHEAD = 200
 
 
@@ -161,7 +161,7 @@ def _parts(rows: list[Row]) -> list[list[Row]]:
 def _ordered(rows: list[Row], date_orders: set[str]) -> list[Row]:
     """By turn, then by time, then as in the file."""
     turns = [row.turn for row in rows if row.turn is not None]
-    moments = [row.moment for row in rows if isinstance(row.moment, list)]
+    moments = [row.moment for row in rows if row.moment and not isinstance(row.moment, str)]
     numbered, timed = len(turns) == len(rows), len(moments) == len(rows)
     if not numbered and not timed:
         for row in rows:

@@ -46,7 +46,7 @@ def pack(messages: Iterable[Message]) -> list[Sequence[Any]]:
 
 
 def unpack(rows: Iterable[Sequence[Any]]) -> tuple[Message, ...]:
-    return tuple([Message(*row) if len(row) == 2 else _unpack_in_full(*row) for row in rows])
+    return tuple([_new(Message, (*row, *_PLAIN)) if len(row) == 2 else _unpack_in_full(*row) for row in rows])
 
 
 def _unpack_in_full(role: Any, content: str, calls: list[list[str]], *rest: Any) -> Message:
@@ -54,3 +54,4 @@ def _unpack_in_full(role: Any, content: str, calls: list[list[str]], *rest: Any)
 
 
 _PLAIN = Message("user", "")[2:]
+_new = tuple.__new__  # half the cost of calling Message, which every pass over the logs pays for each message

@@ -119,9 +119,9 @@ def _records(rows: Rows, place: str) -> Scan:
         seen.add(column)
     width = len(columns)
     for number, row in rows:
-        if not row or (blank(row[0]) and all(map(blank, row))) or row == header:
+        if not row or row == header or (blank(row[0]) and all(map(blank, row))):
             continue
-        record = dict(zip(columns, row if len(row) >= width else [*row, *[None] * width], strict=False))
+        record = dict(zip(columns, row if len(row) >= width else [*row, *[None] * width]))  # noqa: B905 - slower
         if len(row) > width and not all(map(blank, row[width:])):
             reason = f"the row has more cells than the header's {width}. Put text that holds the delimiter in quotes"
             yield f"{place} {number}", Bad(reason, record)

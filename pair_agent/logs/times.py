@@ -17,7 +17,7 @@ Moment = tuple[float, float]
 """Seconds if the day comes first, and if the month does. The two differ only for a date like 01/02/2024."""
 
 _DAY = 86_400
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_EPOCH, _NAIVE_EPOCH = datetime(1970, 1, 1, tzinfo=UTC), datetime(1970, 1, 1)
 _CLOCK_ONLY = datetime(1904, 1, 1)
 """The date given to a time that has none. A leap year, so that `29 Feb` without a year can be read."""
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
@@ -27,13 +27,15 @@ _ZONES = {"UTC": 0, "GMT": 0, "Z": 0, "BST": 1, "CET": 1, "CEST": 2, "EET": 2, "
 _ZONES |= {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
 
 
-def read_moment(cells: Sequence[Any], date_orders: set[str]) -> Moment | None:
-    """Read a time, or a date and a time. A date that works one way only adds that way to `date_orders`."""
-    if len(cells) == 2:
-        day = cells[0].date() if isinstance(cells[0], datetime) else cells[0]
-        value = cells[1] if missing(day) or len(str(cells[1])) > 18 else f"{day} {cells[1] or ''}"
-    else:
-        value = cells[0]
+def joined(day: Any, clock: Any) -> Any:
+    """The cells of a date column and a time column as one. The time may turn out to hold its date already."""
+    if missing(day) or len(str(clock)) > 18:
+        return clock
+    return f"{day.date() if isinstance(day, datetime) else day} {'' if missing(clock) else clock}"
+
+
+def read_moment(value: Any, date_orders: set[str]) -> Moment | None:
+    """Read a time. A date that works one way only adds that way to `date_orders`."""
     if not isinstance(value, str):
         if isinstance(value, datetime):
             return (_seconds(value),) * 2
@@ -67,7 +69,7 @@ def _from_number(value: Any) -> Moment | None:
 
 
 def _seconds(moment: datetime) -> float:
-    return ((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - _EPOCH).total_seconds()
+    return (moment - (_EPOCH if moment.tzinfo else _NAIVE_EPOCH)).total_seconds()
 
 
 @lru_cache(maxsize=1 << 16)

@@ -1,0 +1,152 @@
+"""The messages in one record: a whole dialogue, an exchange, or a table's row."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+from pair_agent.dialogue import Message
+from pair_agent.errors import PairError
+from pair_agent.logs import limits, names
+from pair_agent.logs.content import plain
+from pair_agent.logs.layout import Layout, first_filled
+from pair_agent.logs.messages import MessageReader
+from pair_agent.logs.options import LogOptions
+from pair_agent.logs.outcomes import Outcomes
+from pair_agent.logs.records import Origin, Record, UnclearError
+from pair_agent.logs.rows import RowGatherer
+from pair_agent.logs.spool import pack
+from pair_agent.logs.times import Moment, joined, read_moment
+from pair_agent.logs.values import blank, clean, identifier, listed, number, shown, unpacked
+
+
+def read_dialogue(record: Record, layout: Layout, reader: MessageReader) -> list[Message]:
+    if layout.form == "exchange":
+        messages = _exchange(record, layout, reader)
+    else:
+        messages = reader.dialogue(first_filled(record, layout.body))
+    if not messages:
+        raise PairError("the dialogue has no messages")
+    if layout.system and not blank(system := record[layout.system]) and messages[0].role != "system":
+        messages = _side("system", system, reader) + messages
+    return _with_rewards(messages, record, layout, reader.origin)
+
+
+def _exchange(record: Record, layout: Layout, reader: MessageReader) -> list[Message]:
+    messages = _side("user", record[layout.body[0]], reader) + _side("agent", record[layout.body[1]], reader)
+    limits.check_dialogue(len(messages))
+    return messages
+
+
+def _side(role: Any, value: Any, reader: MessageReader) -> list[Message]:
+    """One side of an exchange: a text, messages, or an API's request or response."""
+    if isinstance(value, dict) and isinstance(choices := value.get("choices"), list) and choices:
+        value = choices[0].get("message") if isinstance(choices[0], dict) else choices[0]
+    if isinstance(value, dict) and names.find(value, names.MESSAGES):
+        return reader.dialogue(value)
+    items = value if isinstance(value, list) else [value]
+    if items and isinstance(head := plain(items[0]), dict) and names.find(head, names.ROLE):
+        return reader.dialogue(items)
+    return [] if blank(value) else reader.text(role, value)
+
+
+def _with_rewards(messages: list[Message], record: Record, layout: Layout, origin: Origin) -> list[Message]:
+    """Hand out a record's list of rewards, one for each agent turn or one for each message."""
+    if not layout.turn_reward or blank(rewards := unpacked(record[layout.turn_reward])):
+        return messages
+    rewards = rewards if isinstance(rewards, list) else [rewards]
+    actions = [index for index, message in enumerate(messages) if message.role == "agent"]
+    if len(rewards) == len(messages):
+        rewards = [rewards[index] for index in actions]
+    if len(rewards) != len(actions):
+        raise PairError(f"{shown(layout.turn_reward)} has {len(rewards)} rewards for {len(actions)} agent turns")
+    for index, reward in zip(actions, rewards, strict=True):
+        messages[index] = messages[index]._replace(reward=number(reward, origin.decimal_mark))
+    return messages
+
+
+class RowReader:
+    """Reads rows of one layout. A table repeats its ids, roles, outcomes and turns, so each is worked out once."""
+
+    def __init__(
+        self, layout: Layout, reader: MessageReader, outcomes: Outcomes, options: LogOptions, source: int
+    ) -> None:
+        self._layout, self._reader, self._source = layout, reader, source
+        self._origin = origin = reader.origin
+        self._whole_file = options.file_is_dialogue or (layout.id is None and layout.only_a_message)
+        self._turn_key = None if options.keep_row_order else layout.turn
+        self._time_keys = () if options.keep_row_order else layout.times
+        self._name = _remembered(identifier)
+        self._turn = _remembered(partial(_turn, decimal_mark=origin.decimal_mark))
+        self._outcome = _remembered(lambda key, value: outcomes.of({key: value}, (key,), origin))
+        self._plain_roles: dict[str, str] = {}
+        """The labels that have led to one message of plain text, in a layout that can hold nothing more."""
+
+    def add(self, where: str, record: Record, position: int, rows: RowGatherer, fault: str | None) -> None:
+        layout = self._layout
+        key = self._source if self._whole_file else self._key(record)
+        try:
+            if fault:
+                raise PairError(fault)
+            label, text = record[layout.body[0]], record[layout.body[-1]]
+            if type(label) is str and type(text) is str and label in self._plain_roles:
+                messages: Sequence[Any] = ((self._plain_roles[label], clean(text)),)
+            else:
+                label, messages = self._messages(record)
+            outcome = None
+            for column in layout.outcomes:
+                outcome = found if (found := self._outcome(column, record[column])) is not None else outcome
+            group = self._name(record[layout.group]) if layout.group else ""
+            turn = self._turn(record[self._turn_key]) if self._turn_key else None
+            moment = self._moment(record) if self._time_keys else None
+            rows.add(key, position, (where, self._source, label, messages, outcome, group, turn, moment))
+        except PairError:
+            rows.spoil(key, position)
+            raise
+
+    def _key(self, record: Record) -> str:
+        if self._layout.id is None:
+            raise UnclearError(
+                f"each record is one message, but none of {listed(record)} is known to identify its dialogue. "
+                "Name that column with --id-field, or pass --file-is-dialogue"
+            )
+        if not (name := self._name(record[self._layout.id])):
+            raise PairError(f"the id {shown(self._layout.id)} is empty, so the row belongs to no dialogue")
+        return name
+
+    def _messages(self, record: Record) -> tuple[str, list[Any]]:
+        layout, reader = self._layout, self._reader
+        if blank(record[layout.body[0]]) and blank(record[layout.body[-1]]):  # it only reports on the dialogue
+            return "", []
+        if layout.form == "exchange":
+            return "", pack(_with_rewards(_exchange(record, layout, reader), record, layout, self._origin))
+        label, messages = reader.row(record)
+        if reader.was_plain and messages:
+            self._plain_roles[label] = messages[0].role
+        return label, pack(messages)
+
+    def _moment(self, record: Record) -> Moment | str | None:
+        keys = self._time_keys
+        try:
+            value = record[keys[0]] if len(keys) == 1 else joined(record[keys[0]], record[keys[1]])
+            return read_moment(value, self._origin.date_orders)
+        except PairError as error:
+            return str(error)
+
+
+def _turn(value: Any, decimal_mark: str | None) -> float | None:
+    try:
+        return number(value, decimal_mark)
+    except PairError as error:
+        raise type(error)(f"the turn {error}. Choose a --turn-field, or pass --keep-row-order") from None
+
+
+def _remembered(read: Callable[..., Any]) -> Callable[..., Any]:
+    cached = lru_cache(maxsize=4096, typed=True)(read)
+
+    def call(*cells: Any) -> Any:
+        try:
+            return cached(*cells)
+        except TypeError:  # a list or an object cannot be a key
+            return read(*cells)
+
+    return call
