@@ -46,7 +46,7 @@ def _side(role: Any, value: Any, reader: MessageReader) -> list[Message]:
     items = value if isinstance(value, list) else [value]
     if items and isinstance(head := plain(items[0]), dict) and names.find(head, names.ROLE):
         return reader.dialogue(items)
-    return [] if blank(value) else reader.text(role, value)
+    return reader.text(role, value)
 
 
 def _with_rewards(messages: list[Message], record: Record, layout: Layout, origin: Origin) -> list[Message]:

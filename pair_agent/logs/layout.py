@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from pair_agent.errors import PairError
 from pair_agent.logs import names
 from pair_agent.logs.options import LogOptions
-from pair_agent.logs.records import Origin, Record, Scan, UnclearError, peek
+from pair_agent.logs.records import Bad, Origin, Record, Scan, UnclearError, peek
 from pair_agent.logs.values import blank, listed, shown
 
 Form = Literal["dialogue", "message", "exchange", "triple"]
@@ -108,9 +108,8 @@ def _form(keys: tuple[str, ...], flags: Flags, has_list: bool) -> tuple[Form, tu
             raise UnclearError(f"any of {listed(texts)} may hold the text. Choose one with --text-field")
         if roles and (texts or names.find(keys, names.TOOL_CALLS)):
             return "message", (roles[0], *texts)
-        for pair in names.EXCHANGES:
-            if not messages and all(sides := [names.first(keys, [name]) or "" for name in pair]):
-                return "exchange", tuple(sides)
+        if not messages and (sides := names.exchange(keys)):
+            return "exchange", sides
         if not roles and (transcript := texts + messages):
             return "dialogue", messages + texts if messages and names.fold(messages[0]) == "messages" else transcript
         if messages and names.fold(messages[0]) not in names.ROW_ID:
@@ -155,34 +154,31 @@ def unwrap(scan: Scan, flags: Flags) -> Scan:
 
 def _inner_records(where: str, wrapper: Record, flags: Flags) -> Iterator[tuple[str, Any]]:
     where = where.removesuffix(", record 1")
-    own = _is_record(wrapper, flags)
+    own = _layout_if_any(wrapper, flags)
     for key, items in wrapper.items():
-        if own and key not in _message_keys(tuple(wrapper)):
+        if not isinstance(items, list) or not items or (inner := _layout_if_any(items[0], flags)) is None:
             continue
-        if isinstance(items, list) and items and _is_record(items[0], flags):
-            if own and _is_one_dialogue(items, flags):
-                return
+        if own is None or (key in own.body and _are_several_dialogues(items, inner, flags)):
             for number, item in enumerate(items, 1):
-                yield f"{where}, item {number} of {shown(key)}", item if isinstance(item, dict) else {"messages": item}
-    if not own and wrapper and all(isinstance(item, dict) for item in wrapper.values()):
-        yield from (
-            (f"{where}, key {shown(key)}", {"id": key} | item)
-            for key, item in (wrapper.items() if _is_record(next(iter(wrapper.values())), flags) else ())
-        )
+                record = item if isinstance(item, dict) else Bad(f"expected a JSON object, found {shown(item)}")
+                yield f"{where}, item {number} of {shown(key)}", record
+    keyed_by_id = own is None and all(isinstance(item, dict) for item in wrapper.values())
+    if keyed_by_id and _layout_if_any(next(iter(wrapper.values()), None), flags):
+        yield from ((f"{where}, key {shown(key)}", {"id": key} | item) for key, item in wrapper.items())
 
 
-def _is_record(item: Any, flags: Flags) -> bool:
-    """Whether this stands on its own: a dialogue, a triple, or a message that names its dialogue."""
+def _layout_if_any(item: Any, flags: Flags) -> Layout | None:
     try:
-        layout = layout_of(item, flags) if isinstance(item, dict) else None
+        return layout_of(item, flags) if isinstance(item, dict) else None
     except PairError:
-        return False
-    if layout is None or layout.form == "message":
-        return layout is not None and bool(names.find(item, _IDS, flags.id_field))
-    return layout.form != "dialogue" or any(key in _message_keys(tuple(item)) for key in layout.body) or bool(flags[0])
+        return None
 
 
-def _is_one_dialogue(items: list[Any], flags: Flags) -> bool:
-    layout = layout_of(items[0], flags)
-    ids = {repr(item.get(layout.id)) for item in items if isinstance(item, dict)}
-    return layout.form == "message" and len(ids) == 1
+def _are_several_dialogues(items: list[Any], layout: Layout, flags: Flags) -> bool:
+    """Whether a list called `messages` or `conversations` is a whole export, and not one dialogue's turns."""
+    if layout.form == "dialogue":
+        return bool(_message_keys(layout.body))
+    if layout.form == "triple" or (layout.form == "exchange" and layout.outcomes):
+        return True
+    key = names.first(items[0], _IDS, flags.id_field)
+    return key is not None and len({repr(item.get(key)) for item in items if isinstance(item, dict)}) > 1

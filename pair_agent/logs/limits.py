@@ -6,7 +6,7 @@ from pair_agent.errors import PairError
 
 MESSAGE_CHARACTERS = 16_000_000
 DIALOGUE_MESSAGES = 20_000
-RECORD_CHARACTERS = 64_000_000
+RECORD_CHARACTERS = 62_000_000
 """For one line, row or JSON value, and for all the text of one dialogue."""
 RECORD_BRACKETS = 4_000_000
 """Lists and objects in one record: each costs some twenty times its two characters in memory."""

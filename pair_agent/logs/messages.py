@@ -77,7 +77,7 @@ class MessageReader:
 
     def text(self, role: Role, content: Any) -> list[Message]:
         """Read content whose speaker is known from its place in the record."""
-        return _messages(role, read_content(content, self.origin.padded), None)
+        return [] if blank(content) else _messages(role, read_content(content, self.origin.padded), None)
 
     def _read(self, raw: Any, fields: tuple[str | None, ...], out: list[Message]) -> str:
         """Append what one raw message holds to `out`, and return its speaker's label."""
@@ -102,6 +102,9 @@ class MessageReader:
 
     def _read_in_full(self, raw: Record, shape: _Shape, out: list[Message]) -> str:
         self.was_plain = False
+        if not shape.roles and (sides := names.exchange(raw)):
+            out += self.text("user", raw[sides[0]]) + self.text("agent", raw[sides[1]])
+            return ""
         if not shape.roles:
             raise PairError(f"no role among the fields {listed(raw)}. Name its field with --role-field")
         label = next((raw[key] for key in shape.roles if not blank(raw[key])), None)

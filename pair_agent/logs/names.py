@@ -40,7 +40,7 @@ EXCHANGES = (
 TRIPLE = ("prefix", "action", "advantage", "split")
 COLUMNS = (
     *(*MAIN_ID, *OTHER_ID, *ROW_ID, "id", *GROUP, *MESSAGES, *ROLE, *TEXT, *TURN, *TIME, *OUTCOME, *TRIPLE),
-    *(name for pair in EXCHANGES for name in pair),
+    *(name for pair in EXCHANGES if pair[0] != "user" for name in pair),
     "candidates",
 )
 
@@ -63,6 +63,11 @@ def find(keys: Iterable[Any], usual: Iterable[str], flag: str | None = None) -> 
     for key in keys:
         by_name.setdefault(fold(key), []).append(key)
     return tuple(key for name in ([flag] if flag else usual) for key in by_name.get(fold(name), ()))
+
+
+def exchange(keys: Iterable[Any]) -> tuple[str, ...]:
+    """The two keys that hold what the user said and what the agent answered, if there are such."""
+    return next((sides for pair in EXCHANGES if len(sides := find(keys, pair)) == 2), ())
 
 
 def first(keys: Iterable[Any], usual: Iterable[str], flag: str | None = None) -> str | None:

@@ -110,9 +110,11 @@ class LogOptions(Config):
         return value
 
     @model_validator(mode="after")
-    def _leave_room_for_training(self) -> Self:
+    def _check_together(self) -> Self:
         if self.validation_share + self.test_share >= 1:
             raise ValueError("--validation-share and --test-share together must be below 1")
+        if self.outcome_file and self.outcome_file.resolve() == self.skipped_file.resolve():
+            raise ValueError("--skipped-file would replace the --outcome-file")
         return self
 
 

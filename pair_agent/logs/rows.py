@@ -166,7 +166,7 @@ def _ordered(rows: list[Row], date_orders: set[str]) -> list[Row]:
     if not numbered and not timed:
         for row in rows:
             if isinstance(row.moment, str):
-                raise PairError(f"{row.where}: {row.moment}")
+                raise PairError(row.moment if row is rows[0] else f"{row.where}: {row.moment}")
         if not _rising(turns) or not _rising([moment[0] for moment in moments]):
             gap = next(row for row in rows if (row.turn if turns else row.moment) is None)
             raise PairError(

@@ -56,7 +56,8 @@ def open_bytes(path: str | Path) -> Iterator[tuple[bytes, IO[bytes]]]:
 
 def detect_encoding(head: bytes, choices: tuple[str, ...]) -> str:
     found = chardet.detect(head, max_bytes=HEAD_BYTES, include_encodings=choices, no_match_encoding="utf-8")
-    return "utf-8" if head.isascii() else str(found["encoding"]).lower()  # what follows an ASCII start may not be ASCII
+    # What follows an ASCII start may go beyond ASCII.
+    return found["encoding"].lower() if found["encoding"] and not head.isascii() else "utf-8"
 
 
 def open_text(stream: IO[bytes], encoding: str) -> TextIO:

@@ -22,22 +22,23 @@ Rows = Iterator[tuple[int, Sequence[Any]]]
 
 
 def find_header(rows: Iterable[Sequence[Any]], options: LogOptions) -> tuple[int, int]:
-    """The index of the row that names the most known columns, and how many. Rows above it are a title."""
+    """The index of the row that names the columns, and how many of its names are known. Rows above are a title."""
     flags = [value for name, value in options if name.endswith("_field") and value]
     known = {names.fold(name) for name in (*names.COLUMNS, *flags, *(flag.split(".")[0] for flag in flags))}
-    best, found = (0, 0), 0
+    counts, widths = [], []
     for index, row in enumerate(rows):
-        cells = [cell for cell in row[:1000] if isinstance(cell, str) and 0 < len(cell.strip()) < 200]
+        cells = [str(cell)[:200] for cell in row[:1000] if not blank(cell)]
         count = len(known & set(map(names.fold, cells)))
-        if count >= 3:
+        if count > 2 or (count == 2 and len(cells) < 4):
             return index, count
-        # One or two known words may be chance ("Date, 3 May" in a title; "user" in a row), so width decides too.
-        rank = (min(len(cells), 2) + 2 * count * (len(cells) > 1) + count, len(cells) if count == 0 else 0)
-        if rank > best:
-            best, found = rank, index
-            if count == 2 and len(cells) > 2:
-                return index, count
-    return found, max(best[0] - 2, 0) // 3
+        counts.append(count)
+        widths.append(len(cells))
+    # One known word may be chance, as in a title "Date, 3 May". Failing two, the header is the first row of any width.
+    if 2 in counts:
+        return counts.index(2), 2
+    if counts[:1] == widths[:1] == [1]:
+        return 0, 1
+    return next(((index, counts[index]) for index, width in enumerate(widths) if width > 1), (0, 0))
 
 
 def split_loosely(line: str) -> list[str]:

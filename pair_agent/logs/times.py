@@ -23,6 +23,8 @@ _CLOCK_ONLY = datetime(1904, 1, 1)
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
 _TWO_WAY = re.compile(r"(?<![\d:./-])(\d\d?)[/.-](\d\d?)(?:[/.-]\d{2,4}|(?= \d))")
 _MINUTES = re.compile(r"(?<=\d):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?")
+_DOTTED_MINUTES = re.compile(r"(?:(?<= \d)|(?<= \d\d))\.([0-5]\d)(?:\.([0-5]\d))?$")
+_CJK_DATE = str.maketrans("年月日", "-- ")
 _ZONES = {"UTC": 0, "GMT": 0, "Z": 0, "BST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "AEST": 10, "AEDT": 11}
 _ZONES |= {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
 
@@ -52,9 +54,10 @@ def read_moment(value: Any, date_orders: set[str]) -> Moment | None:
     except ValueError:
         pass
     # dateutil is slow, so it sees each date and hour once; the minutes and seconds are added here.
-    clock = _MINUTES.search(text) if len(text) < 100 else None
+    text = text[:100] if text.isascii() else text[:100].translate(_CJK_DATE)
+    clock = _MINUTES.search(text) or _DOTTED_MINUTES.search(text)
     within = 60 * int(clock[1]) + float((clock[2] or "0").replace(",", ".")) if clock else 0.0
-    parsed = _parse(f"{text[: clock.start()]}:00{text[clock.end() :]}" if clock else text) if len(text) < 100 else None
+    parsed = _parse(f"{text[: clock.start()]}:00{text[clock.end() :]}" if clock else text)
     if parsed is None:
         raise PairError(f"cannot read the time {shown(value)}. Choose a --time-field, or pass --keep-row-order")
     day_first, month_first, order = parsed
@@ -80,7 +83,7 @@ def _parse(text: str) -> tuple[float, float, str | None] | None:
     try:
         with warnings.catch_warnings(action="ignore"):  # an unknown zone is the same on every row, so the order holds
             day_first, month_first = (
-                _seconds(parser.parse(text, _CLOCK_ONLY, dayfirst=first, tzinfos=zones))
+                _seconds(parser.parse(text, default=_CLOCK_ONLY, dayfirst=first, tzinfos=zones))
                 for first in (pair is not None, False)
             )
     except (ValueError, ArithmeticError, TypeError):
