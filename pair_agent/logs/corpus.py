@@ -78,6 +78,9 @@ class LogsBuilder:
         if not any(message.role == "agent" and not message.context for message in dialogue.messages):
             self._audit.pass_over(where, "the dialogue has no agent turn")
             return
+        if not any(message.text for message in dialogue.messages):
+            self._audit.pass_over(where, "the dialogue has no text")
+            return
         text = digest(dialogue.messages)
         slot = self._spool.append((where, dialogue.outcome, dialogue.group, pack(dialogue.messages)))
         group = xxh3_64_intdigest(dialogue.group.encode(), seed=1) if dialogue.group else 0

@@ -72,7 +72,7 @@ class RowReader:
     ) -> None:
         self._layout, self._reader, self._source = layout, reader, source
         self._origin = origin = reader.origin
-        self._whole_file = options.file_is_dialogue or (layout.id is None and layout.only_a_message)
+        self._whole_file = options.file_is_dialogue or (layout.only_a_message and "id" not in origin.fields)
         self._turn_key = None if options.keep_row_order else layout.turn
         self._time_keys = () if options.keep_row_order else layout.times
         self._name = _remembered(identifier)
@@ -84,24 +84,33 @@ class RowReader:
     def add(self, where: str, record: Record, position: int, rows: RowGatherer, fault: str | None) -> None:
         layout = self._layout
         key = self._source if self._whole_file else self._key(record)
+        if fault:
+            raise PairError(fault)
+        label, text = record[layout.body[0]], record[layout.body[-1]]
+        if type(label) is str and type(text) is str and label in self._plain_roles:
+            messages: Sequence[Any] = ((self._plain_roles[label], clean(text)),)
+        else:
+            label, messages = self._messages(record)
+        outcome = None
+        for column in layout.outcomes:
+            outcome = found if (found := self._outcome(column, record[column])) is not None else outcome
+        group = self._name(record[layout.group]) if layout.group else ""
+        turn = self._turn(record[self._turn_key]) if self._turn_key else None
+        moment = self._moment(record) if self._time_keys else None
+        rows.add(key, position, (where, self._source, label, messages, outcome, group, turn, moment))
+
+    def completed(self, record: Record) -> Record:
+        """An event such as `{"chat_id": 1, "resolved": true}` is a row whose role and text are empty."""
+        layout = self._layout
+        is_event = layout.id in record and record.keys().isdisjoint(layout.body)
+        return record | dict.fromkeys(layout.body) if is_event and not names.find(record, names.MESSAGES) else record
+
+    def owner(self, bad: Any) -> str | int | None:
+        """The key of the dialogue that a bad record belongs to, if that can be told."""
         try:
-            if fault:
-                raise PairError(fault)
-            label, text = record[layout.body[0]], record[layout.body[-1]]
-            if type(label) is str and type(text) is str and label in self._plain_roles:
-                messages: Sequence[Any] = ((self._plain_roles[label], clean(text)),)
-            else:
-                label, messages = self._messages(record)
-            outcome = None
-            for column in layout.outcomes:
-                outcome = found if (found := self._outcome(column, record[column])) is not None else outcome
-            group = self._name(record[layout.group]) if layout.group else ""
-            turn = self._turn(record[self._turn_key]) if self._turn_key else None
-            moment = self._moment(record) if self._time_keys else None
-            rows.add(key, position, (where, self._source, label, messages, outcome, group, turn, moment))
-        except PairError:
-            rows.spoil(key, position)
-            raise
+            return self._source if self._whole_file else self._key(bad)
+        except (PairError, KeyError, TypeError):
+            return None
 
     def _key(self, record: Record) -> str:
         if self._layout.id is None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pair_agent.dialogue import Dialogue, ToolCall
 from pair_agent.errors import PairError
-from pair_agent.logs import limits
+from pair_agent.logs import limits, names
 from pair_agent.logs.audit import Audit
 from pair_agent.logs.corpus import Logs, LogsBuilder
 from pair_agent.logs.forms import RowReader, read_dialogue
@@ -54,6 +54,8 @@ def why_empty(audit: Audit) -> str:
     where, reason, bad = audit.left_out[0]
     if bad:
         return f"No dialogue could be read. The first bad record is {where}: {reason}."
+    if "text" in reason:
+        return "Every dialogue's messages are empty. Name the field that holds their text with --text-field."
     roles = dict.fromkeys(label for origin in audit.origins for label in origin.roles)
     return f"No dialogue has an agent turn. The roles are {listed(roles)}: name the agent's with --agent-role."
 
@@ -96,6 +98,8 @@ class _Loader:
                 if rows and tuple(record) == row_keys:
                     rows.add(where, record, audit.records, self._rows, fault)
                     continue
+                if rows:
+                    record = rows.completed(record)
                 if len(origin.columns) < 2:
                     origin.columns |= dict.fromkeys(islice(record, 50))
                 if (found := layout_of(record, self._flags)) is not layout:
@@ -110,6 +114,8 @@ class _Loader:
                     self._read_whole(where, record, found, source)
             except PairError as error:
                 audit.reject(where, error)
+                if rows and (key := rows.owner(record)) is not None:
+                    self._rows.spoil(key, audit.records)
 
     def _read_whole(self, where: str, record: Record, layout: Layout, source: int) -> None:
         reader = self._readers[source]
@@ -160,7 +166,8 @@ class _Loader:
 
 def _is_row(exchange: Record, layout: Layout) -> bool:
     """An exchange of two texts is a piece of the dialogue that its id names; one of two lists is a whole dialogue."""
-    return layout.id is not None and not isinstance(exchange[layout.body[0]], list | dict)
+    names_dialogue = layout.id is not None and (names.fold(layout.id) != "id" or bool(layout.turn))
+    return names_dialogue and not isinstance(exchange[layout.body[0]], list | dict)
 
 
 def _encodable(dialogue: Dialogue) -> Dialogue:

@@ -167,7 +167,7 @@ def _messages(role: Role, content: Content, reward: float | None) -> list[Messag
 
 def parse_messages(raw: Any) -> list[Message]:
     """Read a conversation so far: OpenAI, Anthropic or ShareGPT messages, SDK objects or `Message` objects."""
-    if isinstance(raw, str) or not isinstance(raw := unpacked(raw), list | tuple):
+    if not isinstance(raw := unpacked(raw), list | tuple):
         raise PairError(f"expected a list of messages, found {shown(raw)}")
     return MessageReader(DEFAULTS, Origin("messages")).dialogue(raw)
 

@@ -55,6 +55,8 @@ class LogOptions(Config):
     """A second file with the outcomes, joined by dialogue id."""
     outcome_id_field: str | None = None
     """The id column of the outcome file."""
+    outcome_sheet: str | None = None
+    """The sheet of the outcome file, which may be the logs' own workbook."""
     turn_reward_field: str | None = None
     """The field or column that holds a reward for each agent turn."""
 

@@ -77,7 +77,9 @@ class Outcomes:
         self._audit.origins.append(origin)
         origin.forms.add("outcome")
         columns: tuple[str, ...] | None = None
-        for where, record in scan_file(options.outcome_file or "", origin, options.model_copy(update={"sheet": None})):
+        for where, record in scan_file(
+            options.outcome_file or "", origin, options.model_copy(update={"sheet": options.outcome_sheet})
+        ):
             self._audit.records += 1
             if isinstance(record, Bad):
                 self._audit.reject(where, PairError(record.reason))

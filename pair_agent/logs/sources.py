@@ -49,7 +49,7 @@ def _is_dataset_dict(item: Any) -> bool:
 
 
 def _is_saved_dataset(path: Path) -> bool:
-    return path.is_dir() and any((path / name).is_file() for name in ("dataset_dict.json", "state.json"))
+    return path.is_dir() and any((path / name).is_file() for name in ("dataset_dict.json", "dataset_info.json"))
 
 
 def _expand(name: str, options: LogOptions, notes: list[str]) -> list[Path | str]:

@@ -24,7 +24,7 @@ _INLINE_LABEL = re.compile(r"(?<!\S)(?P<open>\[?)(?P<name>[^\W\d][\w-]{0,30})\]?
 _PEOPLE = frozenset(["supervisor", "operator", "humanagent", "liveagent", "representative", "rep", "advisor"])
 """Labels that surely name a speaker, though not which role."""
 _RULE = re.compile(r"\n[ \t]{0,8}(?:-{3,}|={3,}|\*{3,}|_{3,})[ \t]*(?=\n|\Z)")
-_BLANK_LINE = re.compile(r"\n[ \t]*(?=\n)")
+_BLANK_LINE = re.compile(r"\n[ \t]*+\n\s*")
 _START = re.compile(r"\S")
 
 
@@ -42,6 +42,7 @@ def split_turns(text: str, roles: Roles, origin: Origin) -> list[tuple[str, str]
     text = text.replace("\r\n", "\n").replace("\r", "\n").strip()
     if RENDERED.match(text):
         return split_rendered(text)
+    text = _without_title(text, roles, origin)
     opening = _LINE_LABEL.match(text)
     if opening is None:
         raise PairError(
@@ -66,6 +67,20 @@ def split_turns(text: str, roles: Roles, origin: Origin) -> list[tuple[str, str]
         labels = [opening, *islice(inline, limits.DIALOGUE_MESSAGES)]
     ends = [label.start() for label in labels[1:]] + [len(text)]
     return [(label["name"], text[label.end() : end]) for label, end in zip(labels, ends, strict=True)]
+
+
+def _without_title(text: str, roles: Roles, origin: Origin) -> str:
+    """Lines above the first speaker are a title, if the rest is plainly a dialogue of both sides."""
+    if opens_with_speaker(text, roles):
+        return text
+    labels = list(islice(_LINE_LABEL.finditer(text), 50))
+    known = [label for label in labels if roles.knows(label["name"])]
+    if not {"user", "agent"} <= {roles.of(label["name"]) for label in known}:
+        return text
+    if any(names.fold(label["name"]) in _PEOPLE for label in labels[: labels.index(known[0])]):
+        return text
+    origin.note("Lines above the first speaker of a transcript were taken for a title, and not read.")
+    return text[known[0].start() :]
 
 
 def split_rendered(text: str) -> list[tuple[str, str]]:
@@ -110,18 +125,12 @@ def _cuts(text: str, roles: Roles, origin: Origin) -> list[tuple[int, int]]:
 
     if rules := list(before_speakers(_RULE)):
         return rules
-    blanks = list(before_speakers(_BLANK_LINE))
-    lines = [label.start() for label in _LINE_LABEL.finditer(text) if roles.knows(label["name"])]
-    openers = {roles.of(label["name"]) for label in _LINE_LABEL.finditer(text) if roles.knows(label["name"])}
-    if len(openers) == 1:  # one side opens every line, so each line holds a whole dialogue
-        cuts = [(start, start) for start in lines[1:]]
+    lines = [label for label in _LINE_LABEL.finditer(text) if roles.knows(label["name"])]
+    if len({roles.of(label["name"]) for label in lines}) == 1:  # one side opens every line: each is a whole dialogue
+        cuts = [(label.start(), label.start()) for label in lines[1:]]
     else:
-        cuts = blanks if len({end + len(_indent(text, end)) for _, end in blanks}) + 1 < len(lines) else []
+        blanks = [span for span in before_speakers(_BLANK_LINE) if span[0] > lines[0].start()] if lines else []
+        cuts = blanks if len(blanks) + 1 < len(lines) else []
     if cuts:
         origin.note("A text file was read as several dialogues. If it is one, pass --file-is-dialogue.")
     return cuts
-
-
-def _indent(text: str, start: int) -> str:
-    ahead = text[start : start + 200]
-    return ahead[: len(ahead) - len(ahead.lstrip())]

@@ -62,6 +62,12 @@ def test_exchanges_that_share_an_id_join_up(save, load):
     assert dialogue.outcome == 1
 
 
+def test_several_responses_to_one_prompt_are_not_one_dialogue(load):
+    logs = load([{"id": 1, "prompt": "a", "response": text, "reward": text == "b"} for text in "bc"])
+    assert [(said(d)[1][1], d.outcome) for d in logs] == [("b", 1), ("c", 0)]
+    assert logs.clusters[0] == logs.clusters[1]
+
+
 def test_a_dialogues_turns_may_be_exchanges(save, load):
     (dialogue,) = load(save("a.json", [{"reward": 1, "turns": [{"user": "a", "bot": "b"}, {"user": "c", "bot": "d"}]}]))
     assert ([text for _, text in said(dialogue)], dialogue.outcome) == (["a", "b", "c", "d"], 1)

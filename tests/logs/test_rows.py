@@ -90,6 +90,12 @@ def test_a_row_may_hold_only_the_outcome(save, load):
     assert (len(dialogue.messages), dialogue.outcome) == (2, 1)
 
 
+def test_an_event_log_may_report_the_outcome_and_lose_a_field(load):
+    rows = [{"chat_id": n, "role": "bot", "text": text} for n in (1, 2) for text in "ab"]
+    logs = load([*rows, {"chat_id": 1, "resolved": False}, {"chat_id": 2, "role": "user"}], skip_bad=True)
+    assert [(dialogue.id, dialogue.outcome) for dialogue in logs] == [("1", 0)]
+
+
 def test_rewards_that_differ_by_row_are_conflicting_unless_they_are_per_turn(save, load):
     save("a.csv", f"{HEADER},reward\n1,user,a,\n1,bot,b,0\n1,bot,c,1\n")
     with pytest.raises(PairError, match=r"conflicting outcomes.*line 3.*line 4.*--turn-reward-field"):
@@ -118,6 +124,7 @@ def test_files_that_each_count_from_one_hold_different_dialogues(order, save, lo
         ("id,ref,role,text\n1,x,user,a\n2,x,bot,b\n", "--id-field"),
         ("session_id,ticket_id,role,text\n1,1,bot,a\n", "--id-field"),
         ("id,role,text,body\n1,bot,a,b\n", "--text-field"),
+        ("id,role,text\n1,user,\n1,bot,\n", "--text-field"),
         ("id,who,text\n1,bot,a\n", "--role-field"),
         ("id,role,words\n1,bot,a\n", "--text-field"),
         ("id,role,text\n1,user,a\n1,system,b\n", "--agent-role"),

@@ -15,6 +15,7 @@ from tests.logs.writers import said
         "CUSTOMER:hi there\nBOT : hello",
         "[10:01] Customer: hi there\n[10:02] Virtual Agent: hello",
         "Customer (10:01:02): hi there\nAgent (10:01:09): hello",
+        "Chat of 3 May\nChannel: web\n\nUser: hi there\nAgent: hello",
         "**User:** hi there\n**Agent:** hello",
     ],
 )
