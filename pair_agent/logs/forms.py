@@ -1,5 +1,6 @@
 """The messages in one record: a whole dialogue, an exchange, or a table's row."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -18,6 +19,10 @@ from pair_agent.logs.spool import pack
 from pair_agent.logs.times import Moment, joined, read_moment
 from pair_agent.logs.values import blank, clean, identifier, listed, number, shown, unpacked
 
+_REMEMBERED = 4096
+_LABELLED_TURN = re.compile(r"[A-Za-z#][A-Za-z_ #-]{0,20}(\d{1,15})")
+_ORDER_LIKE = re.compile(r"time|date|turn|seq|index", re.IGNORECASE)
+
 
 def read_dialogue(record: Record, layout: Layout, reader: MessageReader) -> list[Message]:
     if layout.form == "exchange":
@@ -26,7 +31,7 @@ def read_dialogue(record: Record, layout: Layout, reader: MessageReader) -> list
         messages = reader.dialogue(first_filled(record, layout.body))
     if not messages:
         raise PairError("the dialogue has no messages")
-    if layout.system and not blank(system := record[layout.system]) and messages[0].role != "system":
+    if layout.system and isinstance(system := record[layout.system], str | list) and messages[0].role != "system":
         messages = _side("system", system, reader) + messages
     return _with_rewards(messages, record, layout, reader.origin)
 
@@ -75,9 +80,17 @@ class RowReader:
         self._whole_file = options.file_is_dialogue or (layout.only_a_message and "id" not in origin.fields)
         self._turn_key = None if options.keep_row_order else layout.turn
         self._time_keys = () if options.keep_row_order else layout.times
-        self._name = _remembered(identifier)
-        self._turn = _remembered(partial(_turn, decimal_mark=origin.decimal_mark))
-        self._outcome = _remembered(lambda key, value: outcomes.of({key: value}, (key,), origin))
+        remembered: Callable[..., Any] = lru_cache(_REMEMBERED) if origin.only_text else _remembered
+        self._name = remembered(identifier)
+        self._turn = remembered(partial(_turn, decimal_mark=origin.decimal_mark))
+        self._outcome = remembered(lambda key, value: outcomes.of({key: value}, (key,), origin))
+        if not (layout.turn or layout.times or options.keep_row_order) and (
+            likely := [column for column in map(str, origin.columns) if _ORDER_LIKE.search(column)]
+        ):
+            origin.note(
+                f"Rows were taken in the file's order. If {listed(likely, 3)} should order them, pass --time-field "
+                "or --turn-field."
+            )
         self._plain_roles: dict[str, str] = {}
         """The labels that have led to one message of plain text, in a layout that can hold nothing more."""
 
@@ -119,7 +132,7 @@ class RowReader:
                 "Name that column with --id-field, or pass --file-is-dialogue"
             )
         if not (name := self._name(record[self._layout.id])):
-            raise PairError(f"the id {shown(self._layout.id)} is empty, so the row belongs to no dialogue")
+            raise PairError(f"the id {shown(self._layout.id)} is empty, so the row belongs to no dialogue. Fill it in")
         return name
 
     def _messages(self, record: Record) -> tuple[str, list[Any]]:
@@ -144,13 +157,14 @@ class RowReader:
 
 def _turn(value: Any, decimal_mark: str | None) -> float | None:
     try:
-        return number(value, decimal_mark)
+        labelled = _LABELLED_TURN.fullmatch(value) if isinstance(value, str) else None
+        return number(labelled[1] if labelled else value, decimal_mark)
     except PairError as error:
         raise type(error)(f"the turn {error}. Choose a --turn-field, or pass --keep-row-order") from None
 
 
 def _remembered(read: Callable[..., Any]) -> Callable[..., Any]:
-    cached = lru_cache(maxsize=4096, typed=True)(read)
+    cached = lru_cache(_REMEMBERED, typed=True)(read)
 
     def call(*cells: Any) -> Any:
         try:

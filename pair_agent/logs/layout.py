@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from pair_agent.errors import PairError
@@ -85,15 +86,23 @@ def _layout(keys: tuple[str, ...], flags: Flags, has_list: bool) -> Layout:
         return layout._replace(advantage=names.first(rest, ["advantage"]), split=names.first(rest, ["split"]))
     if form == "dialogue":
         return layout._replace(system=names.first(rest, names.SYSTEM))
-    times = names.find(rest, names.TIME, flags.time_field)[:1]
-    if times and names.fold(times[0]) == "time":
-        times = names.find(rest, ["date"])[:1] + times
+    times = _time_keys(rest, flags)
     return layout._replace(
         system=names.first(rest, names.SYSTEM) if form == "exchange" else None,
         turn=names.first(rest, names.TURN, flags.turn_field) if flags.turn_field or not flags.time_field else None,
         times=times,
         only_a_message=set(rest) <= {*names.find(rest, _OF_A_MESSAGE), *times, *outcomes, reward},
     )
+
+
+def _time_keys(keys: list[str], flags: Flags) -> tuple[str, ...]:
+    if sure := names.find(keys, names.SURE_TIME, flags.time_field):
+        return sure[:1]
+    found, day = names.find(keys, names.TIME, flags.time_field), names.find(keys, ["date"])[:1]
+    rivals = tuple(key for key in found if key not in day)
+    if len(rivals) > 1 and not names.find(keys, names.TURN, flags.turn_field):
+        raise UnclearError(f"any of {listed(rivals)} may order the rows. Choose one with --time-field")
+    return day + found[:1] if found and names.fold(found[0]) == "time" else found[:1]
 
 
 def _form(keys: tuple[str, ...], flags: Flags, has_list: bool) -> tuple[Form, tuple[str, ...]]:
@@ -110,8 +119,8 @@ def _form(keys: tuple[str, ...], flags: Flags, has_list: bool) -> tuple[Form, tu
             return "message", (roles[0], *texts)
         if not messages and (sides := names.exchange(keys)):
             return "exchange", sides
-        if not roles and (transcript := texts + messages):
-            return "dialogue", messages + texts if messages and names.fold(messages[0]) == "messages" else transcript
+        if not roles and (transcript := messages + texts):
+            return "dialogue", transcript
         if messages and names.fold(messages[0]) not in names.ROW_ID:
             return "dialogue", messages
     raise PairError(
@@ -134,7 +143,9 @@ def id_key(keys: Any, flag: str | None, form: Form) -> str | None:
 
 
 def first_filled(record: Record, keys: tuple[str, ...]) -> Any:
-    value = record[keys[0]] if len(keys) == 1 else next((record[key] for key in keys if not blank(record[key])), None)
+    """The first of these fields that could hold messages: `turns` may be a count, and `chat` an id."""
+    values = [record[key] for key in keys if not blank(record[key])] or [None]
+    value = next((v for v in values if isinstance(v, list | dict) or (isinstance(v, str) and ":" in v)), values[0])
     if blank(value):
         raise PairError(f"the field {shown(keys[0])} is empty")
     return value
@@ -155,16 +166,26 @@ def unwrap(scan: Scan, flags: Flags) -> Scan:
 def _inner_records(where: str, wrapper: Record, flags: Flags) -> Iterator[tuple[str, Any]]:
     where = where.removesuffix(", record 1")
     own = _layout_if_any(wrapper, flags)
+    if own is None and len(wrapper) > 1 and all(_is_dialogue(item, flags) for item in islice(wrapper.values(), 2)):
+        for key, item in wrapper.items():
+            yield f"{where}, key {shown(key)}", {"id": key} | (item if isinstance(item, dict) else {"messages": item})
+        return
     for key, items in wrapper.items():
         if not isinstance(items, list) or not items or (inner := _layout_if_any(items[0], flags)) is None:
             continue
-        if own is None or (key in own.body and _are_several_dialogues(items, inner, flags)):
+        if (own is None and inner.form != "message") or (
+            (own is None or key in own.body) and _are_several_dialogues(items, inner, flags)
+        ):
             for number, item in enumerate(items, 1):
                 record = item if isinstance(item, dict) else Bad(f"expected a JSON object, found {shown(item)}")
                 yield f"{where}, item {number} of {shown(key)}", record
-    keyed_by_id = own is None and all(isinstance(item, dict) for item in wrapper.values())
-    if keyed_by_id and _layout_if_any(next(iter(wrapper.values()), None), flags):
-        yield from ((f"{where}, key {shown(key)}", {"id": key} | item) for key, item in wrapper.items())
+
+
+def _is_dialogue(value: Any, flags: Flags) -> bool:
+    if not isinstance(value, list):
+        return _layout_if_any(value, flags) is not None
+    layout = _layout_if_any(value[0], flags) if value else None
+    return layout is not None and layout.form == "message" and not _are_several_dialogues(value, layout, flags)
 
 
 def _layout_if_any(item: Any, flags: Flags) -> Layout | None:
@@ -180,5 +201,5 @@ def _are_several_dialogues(items: list[Any], layout: Layout, flags: Flags) -> bo
         return bool(_message_keys(layout.body))
     if layout.form == "triple" or (layout.form == "exchange" and layout.outcomes):
         return True
-    key = names.first(items[0], _IDS, flags.id_field)
+    key = names.first(items[0], (*_IDS, *names.ROW_ID), flags.id_field)
     return key is not None and len({repr(item.get(key)) for item in items if isinstance(item, dict)}) > 1

@@ -1,5 +1,6 @@
 """The one path from any source to `Logs`."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
@@ -143,8 +144,14 @@ class _Loader:
         self._builder.add(dialogue, where, position)
 
     def finish(self) -> Logs | None:
-        self._rows.finish(self._readers, self._keep)
-        self._triples.finish(self._builder)
+        collecting = gc.isenabled()
+        gc.disable()  # rows come back as millions of lists with no cycles, and searching them costs a third more time
+        try:
+            self._rows.finish(self._readers, self._keep)
+            self._triples.finish(self._builder)
+        finally:
+            if collecting:
+                gc.enable()
         logs = self._builder.finish(from_triples=True in self._first_of_kind)
         if logs is not None:
             self._check_flags_were_used()

@@ -24,10 +24,14 @@ ROLE = (
 TEXT = ("content", "text", "message", "message_text", "utterance", "body", "msg", "value", "parts")
 TOOL_CALLS = ("tool_calls", "function_call")
 TURN = (
-    *("turn", "turn_index", "turn_idx", "turn_number", "turn_no", "turn_id", "message_index", "message_number"),
-    *("seq", "sequence", "step", "position"),
+    *("turn", "turn_index", "turn_idx", "turn_number", "turn_num", "turn_no", "turn_order", "turn_id"),
+    *("message_index", "message_number", "message_order", "seq", "sequence", "step", "position", "order"),
 )
-TIME = ("timestamp", "sent_at", "datetime", "time", "ts", "created_at", "created", "create_time", "date")
+SURE_TIME = (
+    *("timestamp", "timestamp_utc", "timestamp_ms", "message_timestamp", "message_time", "event_time"),
+    *("sent_at", "sent_time", "time_sent", "datetime"),
+)
+TIME = (*SURE_TIME, "time", "ts", "created_at", "created", "created_on", "create_time", "message_date", "date")
 OUTCOME = (
     *("reward", "success", "successful", "is_success", "resolved", "is_resolved", "solved", "outcome"),
     *("rating", "csat", "satisfaction"),

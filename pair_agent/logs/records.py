@@ -36,6 +36,8 @@ class Origin:
     decimal_mark: str | None = None
     padded: bool = False
     """Arrow gives every object of a column the keys of all the others, with nulls."""
+    only_text: bool = False
+    """Every cell is a string, as in CSV."""
     forms: set[str] = field(default_factory=set)
     fields: dict[str, str] = field(default_factory=dict)
     """For each purpose, such as "outcome", the field that served it."""

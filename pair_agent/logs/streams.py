@@ -24,6 +24,8 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 class _Stream(io.RawIOBase):
     """A stream whose start can be looked at before it is read, even from a pipe."""
 
+    closed = False  # a text reader asks at every line, and the inherited property is slow to answer
+
     def __init__(self, source: IO[bytes] | gzip.GzipFile, packed: "_Stream | None" = None) -> None:
         self.head = source.read(HEAD_BYTES)
         self._unread, self._source, self._packed = io.BytesIO(self.head), source, packed

@@ -61,6 +61,7 @@ def scan_csv(text: TextIO, origin: Origin, options: LogOptions) -> Scan:
         sniffed = csv.excel
     delimiter = options.delimiter or sniffed.delimiter
     origin.container = {",": "CSV", "\t": "TSV"}.get(delimiter, f"CSV with {delimiter!r}")
+    origin.only_text = True
     if delimiter == ";":  # spreadsheets choose semicolons exactly where the comma marks decimals
         origin.decimal_mark = origin.decimal_mark or "comma"
     lines = chain(top[start:], lines)
@@ -182,8 +183,11 @@ def scan_parquet(file: IO[bytes], origin: Origin) -> Scan:
         group = table.metadata.row_group(index)
         if group.total_byte_size > 4 * limits.RECORD_CHARACTERS * max(group.num_rows, 1):
             raise PairError(f"row {number + 1}: {limits.TOO_LONG}")
-        # Small batches, since a value that is stored once can stand for a huge text in every row.
-        for batch in table.iter_batches(batch_size=64, row_groups=[index], use_threads=False):
+        # A value that is stored once can stand for a huge text in every row, so batches are small, and single
+        # rows where the data is packed unusually tightly.
+        packed = sum(group.column(column).total_compressed_size for column in range(group.num_columns))
+        rows = 1 if group.total_byte_size > max(limits.EXPANSION * packed, 1 << 22) else 64
+        for batch in table.iter_batches(batch_size=rows, row_groups=[index], use_threads=False):
             for record in batch.to_pylist(maps_as_pydicts="lossy"):
                 number += 1
                 yield f"{origin.name}, row {number}", record

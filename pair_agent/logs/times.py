@@ -38,21 +38,19 @@ def joined(day: Any, clock: Any) -> Any:
 
 def read_moment(value: Any, date_orders: set[str]) -> Moment | None:
     """Read a time. A date that works one way only adds that way to `date_orders`."""
-    if not isinstance(value, str):
-        if isinstance(value, datetime):
-            return (_seconds(value),) * 2
-        if isinstance(value, timedelta):
-            return (value.total_seconds(),) * 2
-        if not isinstance(value, date | time):
-            return _from_number(value)
-        value = value.isoformat()
-    text = value.strip()
-    if text[4:5] != "-" and (missing(text) or _NUMBER.fullmatch(text)):
-        return _from_number(text)
-    try:
-        return (_seconds(datetime.fromisoformat(text)),) * 2
-    except ValueError:
-        pass
+    if isinstance(value, str) and value[4:5] == "-":
+        try:
+            seconds = _seconds(datetime.fromisoformat(value))
+        except ValueError:
+            pass
+        else:
+            return seconds, seconds
+    if isinstance(value, datetime | timedelta):
+        return (_seconds(value) if isinstance(value, datetime) else value.total_seconds(),) * 2
+    text = value.isoformat() if isinstance(value, date | time) else value.strip() if isinstance(value, str) else None
+    if text is None or missing(text) or _NUMBER.fullmatch(text):
+        found = number(value, "comma")
+        return None if found is None else (found, found)
     # dateutil is slow, so it sees each date and hour once; the minutes and seconds are added here.
     text = text[:100] if text.isascii() else text[:100].translate(_CJK_DATE)
     clock = _MINUTES.search(text) or _DOTTED_MINUTES.search(text)
@@ -64,11 +62,6 @@ def read_moment(value: Any, date_orders: set[str]) -> Moment | None:
     if order:
         date_orders.add(order)
     return day_first + within, month_first + within
-
-
-def _from_number(value: Any) -> Moment | None:
-    seconds = number(value, "comma")
-    return None if seconds is None else (seconds, seconds)
 
 
 def _seconds(moment: datetime) -> float:

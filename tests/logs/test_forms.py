@@ -116,8 +116,21 @@ def test_messages_that_pandas_printed_into_a_cell_are_read(save, load):
 
 
 def test_an_object_keyed_by_id_gives_its_dialogues(save, load):
-    logs = load(save("a.json", [{"x": writers.chat("a", "b"), "y": writers.chat("c", "d")}]))
-    assert logs.ids == ["x", "y"]
+    keyed = {"x": writers.chat("a", "b"), "y": writers.chat("c", "d")}
+    assert load(save("a.json", [keyed])).ids == ["x", "y"]
+    assert load(save("b.json", [{name: record["messages"] for name, record in keyed.items()}])).ids == ["x", "y"]
+
+
+def test_messages_under_an_unusual_name_need_the_flag_and_never_lose_their_outcome(load):
+    record = {"id": 1, "reward": 1, "log": writers.chat("a", "b")["messages"]}
+    with pytest.raises(PairError, match="--messages-field"):
+        load([record])
+    assert load([record], messages_field="log")[0].outcome == 1
+
+
+def test_a_count_or_a_summary_is_not_taken_for_the_transcript(load):
+    logs = load([{"turns": 2, "text": "User: a Agent: b"}, {"text": "Re: refund", "transcript": "User: a Agent: b"}])
+    assert said(logs[0]) == said(logs[1]) == [("user", "a"), ("agent", "b")]
 
 
 @pytest.mark.parametrize("key", ["conversations", "messages"])

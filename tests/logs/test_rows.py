@@ -62,6 +62,13 @@ def test_turns_are_compared_as_numbers_and_times_break_their_ties(save, load):
     assert texts(load("a.csv", keep_row_order=True)) == ["cba"]
 
 
+def test_a_column_that_might_order_the_rows_is_pointed_out(save, load):
+    logs = load(save("a.csv", f"{HEADER},utt_index\n1,bot,b,t10\n1,user,a,t9\n"))
+    assert texts(logs) == ["ba"]
+    assert "'utt_index'" in logs.notes[0]
+    assert texts(load("a.csv", turn_field="utt_index")) == ["ab"]
+
+
 def test_an_export_with_the_newest_row_first_is_turned_round_with_its_ties(save, load):
     assert texts(load(save("a.csv", f"{HEADER},time\n1,user,c,9:01\n1,bot,b,9:00\n1,user,a,9:00\n"))) == ["abc"]
 
@@ -125,6 +132,7 @@ def test_files_that_each_count_from_one_hold_different_dialogues(order, save, lo
         ("session_id,ticket_id,role,text\n1,1,bot,a\n", "--id-field"),
         ("id,role,text,body\n1,bot,a,b\n", "--text-field"),
         ("id,role,text\n1,user,\n1,bot,\n", "--text-field"),
+        ("id,role,text,time,created_at\n1,bot,a,3,2024-01-01\n", "--time-field"),
         ("id,who,text\n1,bot,a\n", "--role-field"),
         ("id,role,words\n1,bot,a\n", "--text-field"),
         ("id,role,text\n1,user,a\n1,system,b\n", "--agent-role"),
