@@ -21,21 +21,21 @@ class Controls(StrEnum):
 
 
 class WorldConfig(Config, title="GridWorld"):
-    size: int = Field(12, ge=3, le=MAX_SIZE)
+    size: int = Field(default=12, ge=3, le=MAX_SIZE)
     """Cells along each side of the map."""
-    density: float = Field(0.35, ge=0, le=MAX_DENSITY)
+    density: float = Field(default=0.35, ge=0, le=MAX_DENSITY)
     """The share of cells that are obstacles."""
-    min_distance: int = Field(1, ge=1)
+    min_distance: int = Field(default=1, ge=1)
     """The fewest steps from the start to the goal."""
-    max_steps: int = Field(200, ge=1, le=10_000)
+    max_steps: int = Field(default=200, ge=1, le=10_000)
     """Steps after which an episode is cut off."""
     visit_counts: bool = True
     """Show the agent how often it has been on each of its four neighbours."""
-    shaping: float = Field(0.1, ge=0)
+    shaping: float = Field(default=0.1, ge=0)
     """Reward for each cell by which the Manhattan distance to the goal shrinks. 0 makes the reward sparse."""
-    controls: list[Controls] = Field([Controls.NORMAL], min_length=1)
+    controls: list[Controls] = Field(default=[Controls.NORMAL], min_length=1)
     """The wiring of the actions. Repeat the flag for a sequence of tasks, with a cue in the state."""
-    gamma: float = Field(0.99, gt=0, le=1)
+    gamma: float = Field(default=0.99, gt=0, le=1)
     """The discount, of returns and of the shaping potential."""
 
     @model_validator(mode="after")
@@ -52,19 +52,19 @@ class CurriculumConfig(Config, title="Curriculum"):
     """Climb to the full task through easier levels."""
     scheduler: Literal["threshold", "progress", "fixed"] = "threshold"
     """Choose the level by success, by where success changes fastest, or in order with equal steps for each."""
-    start_density: float = Field(0.05, ge=0, le=MAX_DENSITY)
+    start_density: float = Field(default=0.05, ge=0, le=MAX_DENSITY)
     """The first level's density."""
-    density_step: float = Field(0.05, ge=0.01)
+    density_step: float = Field(default=0.05, ge=0.01)
     """The density that each level adds."""
-    start_size: int | None = Field(None, ge=3)
+    start_size: int | None = Field(default=None, ge=3)
     """The first level's map size, if the map is to grow."""
-    start_distance: int | None = Field(None, ge=1)
+    start_distance: int | None = Field(default=None, ge=1)
     """The most steps to the goal at the first level, if the distance is to grow."""
-    window: int = Field(100, ge=1)
+    window: int = Field(default=100, ge=1)
     """Episodes over which success is judged."""
-    promote_above: float = Field(0.8, ge=0, lt=1)
+    promote_above: float = Field(default=0.8, ge=0, lt=1)
     """Success above which the next level begins."""
-    demote_below: float = Field(0.3, ge=0, lt=1)
+    demote_below: float = Field(default=0.3, ge=0, lt=1)
     """Success below which the level before returns."""
 
     @model_validator(mode="after")
@@ -75,96 +75,96 @@ class CurriculumConfig(Config, title="Curriculum"):
 
 
 class PPOConfig(Config, title="PPO"):
-    num_envs: int = Field(512, ge=1, le=16_384)
+    num_envs: int = Field(default=512, ge=1, le=16_384)
     """Environments stepped together."""
-    rollout_steps: int = Field(4, ge=1, le=16_384)
+    rollout_steps: int = Field(default=4, ge=1, le=16_384)
     """Steps of each environment between updates."""
-    epochs: int = Field(1, ge=1)
+    epochs: int = Field(default=1, ge=1)
     """Passes over each rollout."""
-    batch_size: int = Field(512, ge=2)
+    batch_size: int = Field(default=512, ge=2)
     """New steps in each gradient step."""
-    width: int = Field(32, ge=1, le=4096)
+    width: int = Field(default=32, ge=1, le=4096)
     """Units in each hidden layer of the policy and of the critic."""
-    depth: int = Field(2, ge=1, le=16)
+    depth: int = Field(default=2, ge=1, le=16)
     """Hidden layers of each."""
-    policy_lr: float = Field(7e-3, gt=0, le=1)
+    policy_lr: float = Field(default=7e-3, gt=0, le=1)
     """The policy's learning rate."""
-    value_lr: float = Field(2e-2, gt=0, le=1)
+    value_lr: float = Field(default=2e-2, gt=0, le=1)
     """The critic's learning rate."""
     anneal_lr: bool = True
     """Lower both rates linearly to zero over the run."""
-    clip: float = Field(0.2, gt=0)
+    clip: float = Field(default=0.2, gt=0)
     """How far from 1 the probability ratio may go before its gradient stops."""
-    gae_lambda: float = Field(0.95, ge=0, le=1)
+    gae_lambda: float = Field(default=0.95, ge=0, le=1)
     """GAE's trade of bias (0) for variance (1)."""
-    entropy_weight: float = Field(0.02, ge=0)
+    entropy_weight: float = Field(default=0.02, ge=0)
     """The weight of the entropy bonus."""
-    barrier_weight: float = Field(0.002, ge=0)
+    barrier_weight: float = Field(default=0.01, ge=0)
     """The weight of a penalty on ruling actions out, which keeps the policy able to learn a new task."""
-    max_grad_norm: float = Field(0.5, gt=0)
+    max_grad_norm: float = Field(default=0.5, gt=0)
     """The norm at which each network's gradient is clipped."""
 
 
 class ExplorationConfig(Config, title="Exploration"):
-    count_weight: float = Field(0.0, ge=0)
+    count_weight: float = Field(default=0.0, ge=0)
     """The weight of the bonus 1/sqrt(visits to the state); try 0.2 to 0.5."""
     count_scope: Literal["episode", "run"] = "episode"
     """Count visits within each episode, or over the whole run."""
-    rnd_weight: float = Field(0.0, ge=0)
+    rnd_weight: float = Field(default=0.0, ge=0)
     """The weight of RND's novelty bonus; try 0.2 to 0.5."""
     epsilon_greedy: bool = False
     """Take a share of the actions at random."""
-    epsilon_start: float = Field(0.4, ge=0, lt=1)
+    epsilon_start: float = Field(default=0.4, ge=0, lt=1)
     """That share at first."""
-    epsilon_end: float = Field(0.05, ge=0, lt=1)
+    epsilon_end: float = Field(default=0.05, ge=0, lt=1)
     """That share in the end."""
-    noise_kl: float = Field(0.0, ge=0)
+    noise_kl: float = Field(default=0.0, ge=0)
     """Add noise to the policy's weights, enough to move it by this KL divergence; try 0.05."""
-    exploration_share: float = Field(0.5, gt=0, le=1)
+    exploration_share: float = Field(default=0.5, gt=0, le=1)
     """The share of the run over which epsilon falls and the bonuses fade to zero."""
 
 
 class RetentionConfig(Config, title="Keeping earlier levels"):
     replay: bool = False
     """Mix steps of earlier levels into each batch."""
-    replay_capacity: int = Field(200_000, ge=1, le=50_000_000)
+    replay_capacity: int = Field(default=200_000, ge=1, le=10_000_000)
     """Steps kept, shared equally between the levels."""
-    replay_share: float = Field(0.2, gt=0, le=0.9)
+    replay_share: float = Field(default=0.2, gt=0, le=0.9)
     """The share of each batch that is replayed."""
     replay_priorities: bool = False
     """Replay steps with a large TD error more often."""
-    policy_cloning: float = Field(2.0, ge=0)
+    policy_cloning: float = Field(default=2.0, ge=0)
     """How firmly the policy is held to what it was on replayed steps."""
-    value_cloning: float = Field(0.5, ge=0)
+    value_cloning: float = Field(default=0.5, ge=0)
     """The same for the critic."""
     ewc: bool = False
     """Hold the weights that earlier levels depend on in place."""
-    ewc_strength: float = Field(1.0, gt=0)
+    ewc_strength: float = Field(default=1.0, gt=0)
     """The weight of EWC's penalty."""
-    fisher_samples: int = Field(256, ge=1)
+    fisher_samples: int = Field(default=256, ge=1)
     """States on which the Fisher information is measured at each switch."""
     on_regression: Literal["rollback", "strengthen", "report"] = "rollback"
-    """When an earlier level drops: restore the last good weights and strengthen any EWC, only the latter, or neither."""
-    regression_tolerance: float = Field(0.15, ge=0, le=1)
+    """If an earlier level drops: restore good weights and strengthen any EWC, only the latter, or neither."""
+    regression_tolerance: float = Field(default=0.15, ge=0, le=1)
     """The share of its best success that an earlier level may lose."""
-    regression_retries: int = Field(3, ge=0)
+    regression_retries: int = Field(default=3, ge=0)
     """How often to step in for each new level, before a drop is accepted."""
-    regression_episodes: int = Field(50, ge=50, le=10_000)
+    regression_episodes: int = Field(default=50, ge=50, le=10_000)
     """Fixed maps for each level."""
-    regression_every: int = Field(200_000, ge=1)
+    regression_every: int = Field(default=200_000, ge=1)
     """Steps between checks, besides those at each switch and at the end."""
 
 
 class GridConfig(WorldConfig, CurriculumConfig, PPOConfig, ExplorationConfig, RetentionConfig, title="Run"):
     """Everything that `pair grid train` can be told."""
 
-    steps: int = Field(2_000_000, ge=1)
+    steps: int = Field(default=2_000_000, ge=1)
     """Environment steps to train for, rounded up to whole rollouts."""
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     """The same seed and settings give the same policy."""
-    env: str | None = Field(None, min_length=1)
+    env: str | None = Field(default=None, min_length=1)
     """A Gymnasium environment with discrete actions, such as CartPole-v1, to train on in place of GridWorld."""
-    checkpoint_seconds: float = Field(10.0, ge=0)
+    checkpoint_seconds: float = Field(default=10.0, ge=0)
     """Time between checkpoints."""
 
     @model_validator(mode="before")
@@ -203,20 +203,20 @@ _GYMNASIUM_DEFAULTS = {
 class MapConfig(Config, title="Maps"):
     """The maps on which a trained policy is tried."""
 
-    density: float | None = Field(None, ge=0, le=MAX_DENSITY)
+    density: float | None = Field(default=None, ge=0, le=MAX_DENSITY)
     """The share of cells that are obstacles; by default the run's."""
-    size: int | None = Field(None, ge=3, le=MAX_SIZE)
+    size: int | None = Field(default=None, ge=3, le=MAX_SIZE)
     """Cells along each side of the map; by default the run's."""
-    min_distance: int | None = Field(None, ge=1)
+    min_distance: int | None = Field(default=None, ge=1)
     """The fewest steps from the start to the goal; by default the run's."""
     controls: Controls | None = None
     """One of the wirings that the run trained on."""
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
     """Chooses the maps. No seed gives those of training."""
 
 
 class EvalConfig(MapConfig, title="Evaluation"):
-    episodes: int = Field(1000, ge=1)
+    episodes: int = Field(default=1000, ge=1)
     """Episodes to play, each on a new map."""
-    moved: int = Field(3, ge=0, le=100)
+    moved: int = Field(default=3, ge=0, le=100)
     """Obstacles to move on each map for a second pass; 0 skips it."""

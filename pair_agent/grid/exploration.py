@@ -16,6 +16,8 @@ from pair_agent.rl.ppo import categorical_kl
 from pair_agent.rl.rnd import RND
 from pair_agent.rl.schedules import linear
 
+_RND_SCALE = 0.1  # gives the sum of a hundred standardised errors a deviation near 1, the reward at a goal
+
 
 class Exploration:
     def __init__(self, config: GridConfig, policy: Policy, generator: torch.Generator) -> None:
@@ -58,7 +60,7 @@ class Exploration:
             cells = places * (4 if self.config.env else 100)
             bonus += self.config.count_weight * self.counts(cells.round().long(), rollout.ends)
         if self.rnd:
-            bonus += self.config.rnd_weight * self.rnd.reward(places)
+            bonus += self.config.rnd_weight * _RND_SCALE * self.rnd.reward(places)
             self.rnd.fit(places)
         return fade * (bonus - bonus.mean())
 

@@ -29,7 +29,7 @@ def evaluate_run(folder: Path, asked: EvalConfig) -> dict[str, Any]:
     """Measure a run's greedy policy. With several wirings the figures are the last one's, and `tasks` has them all."""
     policy, config = load_policy(folder)
     level = _level(config, asked)
-    about = {"episodes": asked.episodes, "seed": asked.seed}
+    about: dict[str, Any] = {"episodes": asked.episodes, "seed": asked.seed}
     with one_thread():
         if config.env:
             return evaluate_foreign(policy.act, config.env, asked.episodes, asked.seed) | {"env": config.env} | about

@@ -33,6 +33,8 @@ def train(config: GridConfig, folder: Path, *, resume: bool = False, overwrite: 
             with _locked(folder):
                 return _run(*_restore(config, folder), folder)
         _check_free(folder, overwrite)
+        if resume:
+            console.print(f"{folder} has no checkpoint, so this run starts from the beginning.")
         trainer = Trainer(config)  # before anything is replaced, as settings can still fail here
         with _locked(folder):
             _checkpoint(trainer, folder, 0)

@@ -19,7 +19,7 @@ class CountBonus(nn.Module):
         self.register_buffer("multipliers", torch.randint(1, _PRIME, (features,), generator=generator))
 
     def forward(self, states: Tensor, ends: Tensor) -> Tensor:
-        """Count ordered visits, and return their bonuses: (steps, envs, features) and (steps, envs) -> (steps, envs)."""
+        """Count ordered visits, and give their bonuses: (steps, envs, features), (steps, envs) -> (steps, envs)."""
         buckets = (states * self.multipliers).sum(-1) % _PRIME % self.counts.shape[1]
         tables = torch.arange(states.shape[1]) % len(self.counts)
         visits = torch.empty(buckets.shape)

@@ -39,7 +39,7 @@ def entropy(log_probs: Tensor) -> Tensor:
 def log_barrier(log_probs: Tensor) -> Tensor:
     """KL(uniform || policy) (Agarwal et al. 2021): (..., actions) -> (...).
 
-    Unlike entropy's, its gradient does not vanish for an action that the policy has ruled out, which a new task may need.
+    Unlike entropy's, its gradient does not vanish for an action that is ruled out, which a new task may need.
     """
     return -log_probs.mean(-1) - math.log(log_probs.shape[-1])
 

@@ -1,0 +1,9 @@
+import pytest
+
+from pair_agent.grid.run import one_thread
+
+
+@pytest.fixture(autouse=True)
+def single_threaded():
+    with one_thread():
+        yield

@@ -1,0 +1,48 @@
+import math
+
+import pytest
+import torch
+from torch.distributions import Categorical, kl_divergence
+
+from pair_agent.rl import ppo
+
+POLICY = torch.tensor([0.7, 0.2, 0.1, 0.0]).log()
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "loss", "gradient"),
+    [(1.1, 2, -2.2, -2.2), (1.5, 2, -2.4, 0), (0.5, 2, -1, -1), (1.5, -2, 3, 3), (0.5, -2, 1.6, 0)],
+)
+def test_the_clip_stops_the_gradient_only_in_the_direction_of_the_advantage(ratio, advantage, loss, gradient):
+    log_prob = torch.tensor(math.log(ratio), requires_grad=True)
+    result = ppo.clipped_loss(log_prob, torch.tensor(0.0), torch.tensor(advantage), clip=0.2)
+    result.backward()
+    assert (result.item(), log_prob.grad.item()) == pytest.approx((loss, gradient))
+
+
+def test_the_value_loss_is_half_the_squared_error():
+    assert ppo.value_loss(torch.tensor([1.0, 5.0]), torch.tensor([3.0, 4.0])).tolist() == [2.0, 0.5]
+
+
+def test_entropy_and_divergences_agree_with_torch_distributions():
+    p, q = torch.randn(2, 6, 5, generator=torch.Generator().manual_seed(0)).log_softmax(-1)
+    exact = kl_divergence(Categorical(logits=p), Categorical(logits=q))
+    torch.testing.assert_close(ppo.entropy(p), Categorical(logits=p).entropy())
+    torch.testing.assert_close(ppo.categorical_kl(p, q), exact)
+    torch.testing.assert_close((p.exp() * ppo.approximate_kl(q, p)).sum(-1), exact)
+    torch.testing.assert_close(ppo.log_barrier(q), ppo.categorical_kl(torch.zeros(5).log_softmax(0), q))
+
+
+def test_the_barrier_still_lifts_an_action_that_entropy_has_given_up_on():
+    logits = torch.tensor([30.0, 0.0], requires_grad=True)
+    assert abs(torch.autograd.grad(ppo.entropy(logits.log_softmax(0)), logits)[0][1]) < 1e-9
+    assert torch.autograd.grad(ppo.log_barrier(logits.log_softmax(0)), logits)[0][1] == pytest.approx(-0.5)
+
+
+def test_the_epsilon_mixture_spreads_epsilon_over_all_actions():
+    assert ppo.epsilon_mixture(POLICY, 0.4).exp().tolist() == pytest.approx([0.52, 0.22, 0.16, 0.1])
+
+
+def test_actions_are_drawn_as_often_as_their_probabilities_say():
+    actions = ppo.sample(POLICY.expand(20_000, 4), torch.Generator().manual_seed(0))
+    assert (actions.bincount() / 20_000).tolist() == pytest.approx([0.7, 0.2, 0.1], abs=0.01)
