@@ -87,7 +87,9 @@ def swapped_value(turns: list[Turn], count: int, rng: random.Random) -> Iterator
     values: dict[tuple[str, str], set[str]] = defaultdict(set)
     for turn in confirmations:
         for act in turn.acts:
-            values[turn.service, act["slot"]].update(value for value in act["values"] if _whole(value).search(turn.text))
+            values[turn.service, act["slot"]].update(
+                value for value in act["values"] if _whole(value).search(turn.text)
+            )
     for turn in _shuffled(confirmations, rng):
         history = " ".join(message.content for message in turn.prefix)
         held = [
@@ -98,7 +100,9 @@ def swapped_value(turns: list[Turn], count: int, rng: random.Random) -> Iterator
         ]
         if held and count > 0:
             slot, value = rng.choice(held)
-            if others := [other for other in sorted(values[turn.service, slot]) if other.lower() not in history.lower()]:
+            if others := [
+                other for other in sorted(values[turn.service, slot]) if other.lower() not in history.lower()
+            ]:
                 before, after = _whole(value).split(turn.text, maxsplit=1)
                 yield Case(turn.prefix, [turn.text, before + rng.choice(others) + after])
                 count -= 1

@@ -1,7 +1,36 @@
 """Learn from a conversational agent's logs which replies work, and pick the best of N."""
 
 import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from pair_agent.errors import PairError
+
+if TYPE_CHECKING:
+    from pair_agent.logs.load import load_logs
+    from pair_agent.rerank.reranker import Reranker
+    from pair_agent.reward.config import BuildConfig, TrainConfig
+    from pair_agent.reward.train import train
+    from pair_agent.reward.triples import build_triples
+
+__all__ = ["BuildConfig", "PairError", "Reranker", "TrainConfig", "build_triples", "load_logs", "train"]
 
 # These libraries call home unless told otherwise, and read the settings when they are imported.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+
+_HOMES = {
+    "BuildConfig": "reward.config",
+    "Reranker": "rerank.reranker",
+    "TrainConfig": "reward.config",
+    "build_triples": "reward.triples",
+    "load_logs": "logs.load",
+    "train": "reward.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use: torch takes seconds, and `pair --help` has no need of it."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -35,6 +35,11 @@ class Config(BaseModel):
         """Write the resolved settings as a recipe that `--config` accepts."""
         path.write_text(yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False), encoding="utf-8")
 
+    def save_beside(self, output: Path) -> None:
+        """Save them next to an output file, unless that went to a stream."""
+        if output.is_file():
+            self.save(output.with_name(f"{output.name}.settings.yaml"))
+
 
 def _explain(problem: Any) -> str:
     if not problem["loc"]:

@@ -1,10 +1,13 @@
 """Outputs that appear whole or not at all."""
 
+import gzip
 import shutil
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any
 
 from pair_agent.errors import PairError
 
@@ -29,3 +32,28 @@ def atomic(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def lines_to(output: str | Path) -> Iterator[IO[bytes] | Any]:
+    """A binary file for JSON Lines, written atomically: gzipped if its name says so, or standard output for "-"."""
+    path = Path(output)
+    if str(output) == "-":
+        yield sys.stdout.buffer
+    elif path.is_dir():
+        raise PairError(f"Cannot write {path}: it is a folder.")
+    elif path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
+        raise PairError(f"Cannot write {path}: this output is JSON Lines. Name it .jsonl or .jsonl.gz.")
+    else:
+        with (
+            atomic(path) as draft,
+            gzip.open(draft, "wb", 3) if path.suffix.lower() == ".gz" else draft.open("wb") as file,
+        ):
+            yield file
+
+
+def check_distinct(output: Path, sources: Iterable[str | Path]) -> None:
+    """Refuse an output that would replace an input, or a folder that holds one."""
+    for source in sources:
+        if Path(source).exists() and Path(source).resolve().is_relative_to(output.resolve()):
+            raise PairError(f"Writing {output} would replace the input {source}. Choose another output.")

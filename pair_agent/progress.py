@@ -26,3 +26,8 @@ def progress(title: str, total: int | None) -> Iterator[Callable[..., None]]:
             bar.update(task, advance=steps, note=note or bar.tasks[task].fields["note"])
 
         yield advance
+
+
+def say(text: str) -> None:
+    """Tell the user of a choice that was made for them, or of how a job is going."""
+    console.print(text)

@@ -4,12 +4,13 @@ import sys
 
 import typer
 
-from pair_agent.cli import grid
+from pair_agent.cli import grid, reward, simulation
 from pair_agent.cli.inspect import inspect
 from pair_agent.errors import PairError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(inspect)
+for command in (simulation.demo, inspect, reward.build, reward.train, reward.rerank, simulation.simulate):
+    app.command()(command)
 app.add_typer(grid.app, name="grid")
 
 

@@ -2,11 +2,21 @@
 
 import random
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import orjson
 
 from pair_agent.dialogue import Dialogue
 from pair_agent.envs.booking import PATIENCE_COST, Booking
 from pair_agent.envs.config import AgentName, SimulateConfig
 from pair_agent.envs.phrasings import draw_value, phrasings
+from pair_agent.files import lines_to
+from pair_agent.logs.messages import to_record
+from pair_agent.progress import progress
+
+if TYPE_CHECKING:
+    from pair_agent.rerank.reranker import Reranker
 
 Chooser = Callable[[Sequence[Booking], Sequence[list[str]]], Sequence[int]]
 """Given open dialogues and the candidates for each, the index of each reply to send."""
@@ -77,3 +87,24 @@ def simulate(config: SimulateConfig) -> Iterator[Dialogue]:
     for booking in customers(config):
         play([booking], config.agent)
         yield booking.dialogue()
+
+
+def write_logs(config: SimulateConfig, output: Path) -> float:
+    """Write an agent's logs as JSON Lines, and return its success rate."""
+    successes = 0.0
+    with lines_to(output) as file, progress("Simulating", config.dialogues) as advance:
+        for dialogue in simulate(config):
+            file.write(orjson.dumps(to_record(dialogue), option=orjson.OPT_APPEND_NEWLINE))
+            successes += dialogue.outcome or 0
+            advance()
+    return successes / config.dialogues
+
+
+def reranked_by(reranker: "Reranker") -> Chooser:
+    """Choose by a model's scores. It sees the text only."""
+
+    def choose(bookings: Sequence[Booking], candidates: Sequence[list[str]]) -> list[int]:
+        rows = reranker.score_many(zip((booking.messages for booking in bookings), candidates, strict=True))
+        return [scores.index(max(scores)) for scores in rows]
+
+    return choose

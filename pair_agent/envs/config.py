@@ -1,8 +1,8 @@
-"""Settings of `pair simulate`."""
+"""Settings of `pair simulate` and `pair demo`."""
 
 from typing import Literal
 
-from pydantic import ConfigDict, PositiveInt
+from pydantic import ConfigDict, Field, PositiveInt
 
 from pair_agent.config import Config
 
@@ -22,3 +22,14 @@ class SimulateConfig(Config):
     """Use only the phrasings that are kept for evaluation."""
     seed: int = 0
     """Equal seeds give equal logs."""
+
+
+class DemoConfig(Config):
+    model_config = ConfigDict(title="Demo")
+
+    dialogues: PositiveInt = 1500
+    """How many simulated dialogues to learn from."""
+    customers: PositiveInt = 300
+    """How many new customers to test on."""
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    """Equal seeds give equal results."""

@@ -1,0 +1,36 @@
+"""What the accuracy benchmarks share: training through the command line, and scoring cases."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from benchmarks.sgd_cases import Case, hit
+from pair_agent import Reranker
+
+
+def train_timed(records: Iterable[dict[str, Any]], folder: Path, flags: Sequence[str], cache: bool) -> dict[str, float]:
+    """Run `pair train` in a process of its own, with an empty cache unless `cache`. The model is folder/model."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "logs.jsonl").write_bytes(b"".join(orjson.dumps(record) + b"\n" for record in records))
+    command = [Path(sys.executable).with_name("pair"), "train", folder / "logs.jsonl", "-o", folder / "model", *flags]
+    start = time.perf_counter()
+    process = subprocess.Popen(command if cache else [*command, "--cache-dir", folder / "cache"], stdout=sys.stderr)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit("Training failed.")
+    return {
+        "seconds": round(time.perf_counter() - start),
+        "cpu_seconds": round(usage.ru_utime + usage.ru_stime),
+        "peak_gb": round(usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6), 2),
+    }
+
+
+def accuracy(reranker: Reranker, cases: Iterable[Case]) -> dict[str, float]:
+    hits = [hit(scores) for scores in reranker.score_many(cases)]
+    return {"accuracy": round(sum(hits) / len(hits), 3), "cases": len(hits)}

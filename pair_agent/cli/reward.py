@@ -1,0 +1,59 @@
+"""`pair build`, `pair train` and `pair rerank`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pair_agent.cli.options import with_config
+from pair_agent.files import check_distinct
+from pair_agent.reward.config import BuildConfig, TrainConfig
+
+Sources = Annotated[list[str], typer.Argument(help="Files, folders, globs, a Hub dataset, or - for standard input.")]
+
+
+@with_config
+def build(
+    logs: Sources,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .jsonl, .jsonl.gz or .parquet file.")],
+    config: BuildConfig,
+) -> None:
+    """Turn logs into (prefix, action, advantage) triples, one for each agent turn."""
+    from pair_agent.reward.triples import build_triples, check_name
+
+    check_name(output)
+    check_distinct(output, logs)
+    triples = build_triples(logs, config)
+    triples.write(output)
+    config.save_beside(output)
+    typer.echo(f"Wrote {len(triples):,} triples to {output}.", err=True)
+
+
+@with_config
+def train(
+    logs: Sources,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the model.")],
+    config: TrainConfig,
+) -> None:
+    """Train a PAIR model on logs or triples."""
+    from pair_agent.reward.train import train
+
+    check_distinct(output, logs)
+    typer.echo(train(logs, output, config).describe())
+    typer.echo(f"Saved the model in {output}. Next: pair rerank {output} IN.jsonl -o OUT.jsonl")
+
+
+def rerank(
+    model: Annotated[str, typer.Argument(help="A folder that `pair train` wrote.")],
+    rows: Annotated[str, typer.Argument(help='JSON Lines with "messages" and "candidates", or - for standard input.')],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A JSON Lines file, or - for standard output.")] = Path(
+        "-"
+    ),
+    details: Annotated[bool, typer.Option("--details", help="Add each advantage, fit and uncertainty.")] = False,
+) -> None:
+    """Score each row's candidates. Rows come back in order, with `scores` and `best` added."""
+    from pair_agent.rerank.jobs import rerank_file
+    from pair_agent.rerank.reranker import Reranker
+
+    count = rerank_file(Reranker.load(model), rows, output, details)
+    typer.echo(f"Reranked {count:,} rows.", err=True)

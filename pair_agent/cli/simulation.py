@@ -1,0 +1,35 @@
+"""`pair simulate` and `pair demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pair_agent.cli.options import with_config
+from pair_agent.envs.config import DemoConfig, SimulateConfig
+
+
+@with_config
+def simulate(
+    output: Annotated[Path, typer.Option("--output", "-o", help="A JSON Lines file, or - for standard output.")],
+    config: SimulateConfig,
+) -> None:
+    """Generate logs of a simulated booking desk."""
+    from pair_agent.envs.agents import write_logs
+
+    success = write_logs(config, output)
+    config.save_beside(output)
+    typer.echo(f"Wrote {config.dialogues:,} simulated dialogues to {output}; {success:.0%} succeeded.", err=True)
+
+
+@with_config
+def demo(
+    config: DemoConfig,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A new folder in which to keep the logs and the model.")
+    ] = None,
+) -> None:
+    """Simulate logs, train on them, and show what reranking gains."""
+    from pair_agent.demo import run_demo
+
+    typer.echo(run_demo(config, output).describe())

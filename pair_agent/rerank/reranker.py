@@ -1,0 +1,126 @@
+"""Scores for the candidate replies to a conversation."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+
+from pair_agent.dialogue import ROLES, Message
+from pair_agent.errors import PairError
+from pair_agent.logs.messages import parse_candidate, parse_messages
+from pair_agent.rerank.cache import TextCache
+from pair_agent.reward.batch import Batch
+from pair_agent.reward.calibration import Details
+from pair_agent.reward.model import PairModel
+from pair_agent.reward.texts import Index, Text, TextTable, offsets_of
+
+MAX_CANDIDATES = 1024
+_GROUP_CANDIDATES, _GROUP_MESSAGES = 256, 4096
+"""The network meets every prefix with every candidate, and pads every dialogue to the longest, so groups stay small."""
+
+
+class Request(NamedTuple):
+    messages: Sequence[Message]
+    candidates: Sequence[Message]
+
+    @classmethod
+    def parse(cls, messages: Any, candidates: Any) -> "Request":
+        if not isinstance(candidates, list | tuple):
+            raise PairError(f"candidates must be a list of replies, not {type(candidates).__name__}")
+        if len(candidates) > MAX_CANDIDATES:
+            raise PairError(f"there are {len(candidates):,} candidates, and the limit is {MAX_CANDIDATES:,}")
+        return cls(parse_messages(messages), [parse_candidate(candidate) for candidate in candidates])
+
+
+class Reranker:
+    """Threads may share one. Each message is encoded once, so a live conversation pays only for its new ones."""
+
+    def __init__(self, model: PairModel, cache_megabytes: float = 64) -> None:
+        self.model = model
+        self.cache = TextCache(model.encoder, cache_megabytes)
+        self._lock = threading.Lock()
+
+    @classmethod
+    def load(cls, folder: str | Path, device: str | None = None, cache_megabytes: float = 64) -> Self:
+        """Open a folder that `pair train` wrote. It runs on a GPU if there is one, unless `device` says otherwise."""
+        model = PairModel.load(Path(folder).expanduser())
+        return cls(model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")), cache_megabytes)
+
+    def score(self, messages: Sequence[Any], candidates: Sequence[Any]) -> list[float]:
+        """Higher is better. `messages` is the conversation so far; a candidate is a string or an assistant message."""
+        return [details.score for details in self.details(messages, candidates)]
+
+    def details(self, messages: Sequence[Any], candidates: Sequence[Any]) -> list[Details]:
+        """For each candidate its `score`, `advantage`, `fit` and `uncertainty`."""
+        return self.details_many([Request.parse(messages, candidates)])[0]
+
+    def score_many(self, requests: Iterable[tuple[Sequence[Any], Sequence[Any]]]) -> list[list[float]]:
+        """As `score` on each pair of messages and candidates, but faster."""
+        rows = self.details_many([Request.parse(*request) for request in requests])
+        return [[details.score for details in row] for row in rows]
+
+    def details_many(self, requests: Sequence[Request]) -> list[list[Details]]:
+        """As `details` on each request, but faster."""
+        texts: dict[Text, int] = {}
+
+        def rows(messages: Iterable[Message]) -> list[int]:
+            return [texts.setdefault(Text.of(message), len(texts)) for message in messages]
+
+        jobs = [_Job(rows(r.messages), [ROLES.index(m.role) for m in r.messages], rows(r.candidates)) for r in requests]
+        results: list[list[Details]] = [[] for _ in jobs]
+        if groups := _groups(jobs):
+            with self._lock:
+                table = self.cache.table(list(texts))
+                for group in groups:
+                    details = self.model.details(*_batch([jobs[index] for index in group], table)).tolist()
+                    for index, row in zip(group, details, strict=True):
+                        results[index] = [
+                            Details(zip(Details.FIELDS, values, strict=True))
+                            for values in row[: len(jobs[index].candidates)]
+                        ]
+        return results
+
+
+class _Job(NamedTuple):
+    rows: list[int]
+    roles: list[int]
+    candidates: list[int]
+
+
+def _groups(jobs: list[_Job]) -> list[list[int]]:
+    groups: list[list[int]] = []
+    widest = longest = 0
+    for index, job in enumerate(jobs):
+        if job.candidates:
+            widest, longest = max(widest, len(job.candidates)), max(longest, len(job.rows))
+            if not groups or max(widest / _GROUP_CANDIDATES, longest / _GROUP_MESSAGES) * (len(groups[-1]) + 1) > 1:
+                groups.append([])
+                widest, longest = len(job.candidates), len(job.rows)
+            groups[-1].append(index)
+    return groups
+
+
+def _batch(jobs: list[_Job], table: TextTable) -> tuple[Batch, Index]:
+    """Successive turns of one conversation share one pass over it."""
+    dialogues: list[_Job] = []
+    owners = []
+    for job in jobs:
+        known = dialogues[-1] if dialogues else None
+        if known and job.rows[: len(known.rows)] == known.rows and job.roles[: len(known.roles)] == known.roles:
+            dialogues.pop()
+        dialogues.append(job)
+        owners.append(len(dialogues) - 1)
+    starts = offsets_of([len(dialogue.rows) for dialogue in dialogues])
+    rows = np.array([row for dialogue in dialogues for row in dialogue.rows], dtype=np.int64)
+    roles = np.array([role for dialogue in dialogues for role in dialogue.roles], dtype=np.int8)
+    widest = max(len(job.candidates) for job in jobs)
+    wanted = np.array([job.candidates + job.candidates[:1] * (widest - len(job.candidates)) for job in jobs])
+    candidates, choices = np.unique(wanted, return_inverse=True)
+    texts, local = np.unique(np.concatenate([rows, candidates]), return_inverse=True)
+    ends = starts[owners] + [len(job.rows) for job in jobs]
+    return Batch(
+        table.take(texts), starts, local[: len(rows)], roles, np.array(owners), ends, local[len(rows) :]
+    ), choices

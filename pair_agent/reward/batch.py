@@ -1,0 +1,44 @@
+"""What the network takes: dialogues, the prefixes at which to stop in them, and candidates."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pair_agent.dialogue import ROLES
+from pair_agent.reward.texts import Index, TextTable, owners
+
+
+@dataclass(frozen=True)
+class Batch:
+    """D dialogues with M messages in all, P prefixes and A candidates. Each text is in the table once."""
+
+    table: TextTable
+    starts: Index
+    """(D + 1,) Dialogue d has the messages starts[d] to starts[d + 1]."""
+    rows: Index
+    """(M,) The text of each message."""
+    roles: NDArray[np.int8]
+    """(M,)"""
+    dialogues: Index
+    """(P,) The dialogue of each prefix. Prefixes are in the order of the messages."""
+    ends: Index
+    """(P,) The first message that each prefix does not hold."""
+    candidates: Index
+    """(A,) The text of each candidate."""
+
+    @cached_property
+    def dialogue_of(self) -> Index:
+        """(M,)"""
+        return owners(self.starts)
+
+    @cached_property
+    def spoken(self) -> NDArray[np.bool_]:
+        """(M,) True for the agent's side, with the staff who take over from it."""
+        return (self.roles == ROLES.index("agent")) | (self.roles == ROLES.index("staff"))
+
+    @cached_property
+    def heard(self) -> NDArray[np.bool_]:
+        """(M,) True for what the agent learns from: users and tools."""
+        return (self.roles == ROLES.index("user")) | (self.roles == ROLES.index("tool"))

@@ -1,0 +1,68 @@
+"""Choosing an encoder that can read the logs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import regex
+
+from pair_agent.dialogue import Dialogue
+from pair_agent.errors import PairError
+from pair_agent.progress import say
+from pair_agent.reward.config import BuildConfig
+from pair_agent.reward.encoder import TextEncoder
+from pair_agent.reward.texts import Kind, Text
+
+ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+DEFAULT_LAYERS = {ENGLISH: 2, MULTILINGUAL: 4}
+
+_SAMPLE = 1000
+_FOREIGN_DIALOGUES = 0.03
+_UNKNOWN_NOTED, _UNKNOWN_REFUSED = 0.002, 0.1
+_WORD = regex.compile(r"[\p{L}\p{M}]{3,}")
+
+
+def choose_encoder(logs: Sequence[Dialogue], config: BuildConfig) -> tuple[str, TextEncoder]:
+    """The configured encoder or the default for the logs' language, and its name. It refuses text it cannot read."""
+    budgets: dict[Kind, int] = {
+        "message": config.message_tokens,
+        "tool": config.tool_tokens,
+        "system": config.system_tokens,
+    }
+
+    def load(name: str) -> TextEncoder:
+        default = 0 if config.encoder else DEFAULT_LAYERS[name]
+        return TextEncoder.load(name, budgets, default if config.encoder_layers is None else config.encoder_layers)
+
+    picks = np.random.default_rng(0).permutation(len(logs))[:_SAMPLE]
+    sample = [_speech(logs[index]) for index in picks]
+    encoder = load(name := config.encoder or ENGLISH)
+    reason = ""
+    if not config.encoder and (share := foreign_share(sample, set(encoder.tokenizer.get_vocab()))) > _FOREIGN_DIALOGUES:
+        encoder, reason = load(name := MULTILINGUAL), f", as {share:.0%} of the dialogues do not look English"
+    say(f"Encoder: {name} ({encoder.backbone.config.num_hidden_layers} layers){reason}.")
+
+    rows = encoder.token_ids([Text("message", speech) for speech in sample])
+    unknown = sum(ids.count(encoder.tokenizer.unk_token_id) for ids in rows) / max(1, sum(map(len, rows)))
+    if unknown > _UNKNOWN_REFUSED:
+        raise PairError(
+            f"{unknown:.0%} of the logs' tokens are unknown to {name}. Pass an --encoder that knows their language"
+            + ("." if name == MULTILINGUAL else f", such as {MULTILINGUAL}.")
+        )
+    if unknown > _UNKNOWN_NOTED:
+        say(f"{unknown:.1%} of the logs' tokens are unknown to this encoder.")
+    return name, encoder
+
+
+def foreign_share(speeches: Sequence[str], english: set[str]) -> float:
+    """The share of texts in which under half of the letters belong to words of an English vocabulary."""
+    foreign = []
+    for speech in speeches:
+        if words := _WORD.findall(speech.lower()):
+            foreign.append(sum(len(word) for word in words if word in english) < sum(map(len, words)) / 2)
+    return sum(foreign) / max(1, len(foreign))
+
+
+def _speech(dialogue: Dialogue) -> str:
+    """Tool calls, tool results and system prompts are often English in a dialogue that is not."""
+    return " ".join(message.content[:500] for message in dialogue.messages[:40] if message.role in ("user", "agent"))

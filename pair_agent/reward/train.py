@@ -1,0 +1,110 @@
+"""`pair train`: from logs or triples to a model folder."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
+import torch
+from accelerate import Accelerator
+from safetensors.numpy import save_file
+
+from pair_agent.errors import PairError
+from pair_agent.files import atomic
+from pair_agent.progress import say
+from pair_agent.reward.advantages import estimate, step_rewards
+from pair_agent.reward.cache import VectorCache
+from pair_agent.reward.config import TrainConfig
+from pair_agent.reward.encoded import encode
+from pair_agent.reward.language import choose_encoder
+from pair_agent.reward.loop import fit
+from pair_agent.reward.model import MANIFEST, PairModel
+from pair_agent.reward.network import TurnWise
+from pair_agent.reward.novelty import Novelty
+from pair_agent.reward.sampler import Sampler, junk
+from pair_agent.reward.triples import read_turns
+from pair_agent.reward.turn_encoder import vocabulary_of
+from pair_agent.reward.validation import Validation
+
+_VALIDATION_DIALOGUES = 1000
+_VOCABULARY_TEXTS = 150_000
+
+
+class Summary(NamedTuple):
+    encoder: str
+    training_dialogues: int
+    validation_dialogues: int
+    selection: float | None
+    """How often a held-out logged reply fits better than nine others from similar dialogues. Chance is 0.1."""
+    trust: float | None
+    """How much of the advantage held up on held-out dialogues. None for demonstrations."""
+
+    def describe(self) -> str:
+        lines = []
+        if self.selection is not None:
+            lines.append(
+                f"Fit: on {self.validation_dialogues:,} held-out dialogues, the logged reply beats nine others from "
+                f"similar dialogues {self.selection:.0%} of the time. Chance is 10%."
+            )
+        if self.trust is None:
+            lines.append("Advantage: there were no outcomes to learn it from, so replies are ranked by fit.")
+        elif self.trust == 0:
+            lines.append("Advantage: it did not hold up on held-out dialogues, so replies are ranked by fit alone.")
+        else:
+            lines.append(
+                f"Advantage: it counts with weight {self.trust:.2f}, as far as it held up on held-out dialogues."
+            )
+        return "\n".join(lines)
+
+
+def train(sources: Any, output: str | Path, config: TrainConfig | None = None) -> Summary:
+    """Train on anything that `load_logs` reads, and write the model to the folder `output`."""
+    config, output = config or TrainConfig(), Path(output)
+    _check_free(output, config.overwrite)
+    with atomic(output) as draft:
+        turns = read_turns(sources, config)
+        rewards = step_rewards(turns, config)
+        accelerator = Accelerator()
+        name, encoder = choose_encoder(turns.logs, config)
+        encoded = encode(turns, VectorCache(encoder.to(accelerator.device), config.cache_dir), junk(turns, config.seed))
+        advantages = estimate(turns, rewards, lambda: encoded, config)
+
+        torch.manual_seed(config.seed)
+        rng = np.random.default_rng(config.seed)
+        sample = encoded.table.take(encoded.training_rows(_VOCABULARY_TEXTS, rng))
+        hashes, rarities = vocabulary_of(sample)
+        network, novelty = TurnWise(encoder.size, len(hashes), config.width, config.dropout), Novelty(encoder.size)
+        network.turns.adapt(sample, hashes, rarities)
+        novelty.to(accelerator.device).adapt(sample.vectors)
+        del sample
+
+        training, held_out = turns.split("train"), turns.split("validation")
+        checked = np.sort(rng.permutation(held_out if len(held_out) else training)[:_VALIDATION_DIALOGUES])
+        sampler, checker = (Sampler(encoded, part, config.batch_actions, config.seed) for part in (training, checked))
+
+        def validate(network: TurnWise) -> Validation:
+            return Validation.of(network, novelty, checker, advantages.targets)
+
+        network, history = fit(network, sampler, advantages.targets, validate, config, accelerator)
+        validation = validate(network)
+        calibration = validation.calibration(turns, advantages)
+        PairModel(encoder, network, novelty, calibration).to("cpu").save(draft)
+
+        selection = float(validation.selection.mean()) if len(held_out) and len(validation.selection) else None
+        summary = Summary(
+            name, len(training), len(held_out), selection, calibration.trust if advantages.scale else None
+        )
+        config.save(draft / "settings.yaml")
+        report = summary._asdict() | {"epochs": [epoch._asdict() for epoch in history]}
+        (draft / "training.json").write_bytes(orjson.dumps(report, option=orjson.OPT_INDENT_2))
+        _check_free(output, config.overwrite)
+    return summary
+
+
+def _check_free(output: Path, overwrite: bool) -> None:
+    if not output.exists() or (output.is_dir() and not any(output.iterdir())):
+        return
+    if not (output / MANIFEST).is_file():
+        raise PairError(f"{output} exists and is not a PAIR model. Choose a new or empty folder.")
+    if not overwrite:
+        raise PairError(f"{output} already holds a model. Choose another folder, or pass --overwrite.")

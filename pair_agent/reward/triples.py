@@ -1,0 +1,118 @@
+"""(prefix, action, advantage) triples: built from logs, and rendered only as they are written."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import orjson
+import pyarrow as pa
+
+from pair_agent.dialogue import render_message
+from pair_agent.errors import PairError
+from pair_agent.files import atomic, lines_to
+from pair_agent.logs.corpus import Logs
+from pair_agent.logs.load import load_logs
+from pair_agent.progress import progress, say
+from pair_agent.reward.advantages import Advantages, estimate, step_rewards
+from pair_agent.reward.cache import VectorCache
+from pair_agent.reward.config import BuildConfig
+from pair_agent.reward.encoded import Encoded, Turns, encode
+from pair_agent.reward.language import choose_encoder
+
+if TYPE_CHECKING:
+    from datasets import DatasetDict
+
+_SCHEMA = pa.schema(
+    {
+        "dialogue_id": pa.string(),
+        "turn": pa.int64(),
+        "split": pa.string(),
+        "prefix": pa.string(),
+        "action": pa.string(),
+        "advantage": pa.float64(),
+    }
+)
+_BATCH_CHARACTERS = 16_000_000
+
+
+@dataclass(frozen=True)
+class Triples:
+    logs: Logs
+    advantages: Advantages
+
+    def __len__(self) -> int:
+        return len(self.advantages.targets)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """One row for each agent turn. `turn` counts a dialogue's actions from 0."""
+        targets = iter(self.advantages.targets.tolist())
+        for dialogue, split in zip(self.logs, self.logs.splits.tolist(), strict=True):
+            rendered = [render_message(message) for message in dialogue.messages]
+            for turn, index in enumerate(dialogue.actions):
+                prefix, action, target = " ".join(rendered[:index]), dialogue.messages[index].text, next(targets)
+                row = (dialogue.id, turn, split, prefix, action, None if math.isnan(target) else target)
+                yield dict(zip(_SCHEMA.names, row, strict=True))
+
+    def write(self, path: Path) -> None:
+        """As JSON Lines, gzipped JSON Lines or Parquet, by the file's name."""
+        check_name(path)
+        with progress("Writing triples", len(self)) as advance:
+            if path.suffix.lower() == ".parquet":
+                from pyarrow.parquet import ParquetWriter
+
+                with atomic(path) as draft, ParquetWriter(draft, _SCHEMA, compression="zstd") as writer:
+                    for rows in self._batches():
+                        writer.write_batch(pa.RecordBatch.from_pylist(rows, _SCHEMA))
+                        advance(len(rows))
+            else:
+                with lines_to(path) as file:
+                    for rows in self._batches():
+                        file.writelines(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE) for row in rows)
+                        advance(len(rows))
+
+    def to_datasets(self) -> "DatasetDict":
+        """`train`, `validation` and `test`, in memory."""
+        from datasets import Dataset, DatasetDict
+
+        table = pa.Table.from_batches((pa.RecordBatch.from_pylist(rows, _SCHEMA) for rows in self._batches()), _SCHEMA)
+        splits = table["split"].to_numpy()
+        return DatasetDict({name: Dataset(table.filter(splits == name)) for name in ("train", "validation", "test")})
+
+    def _batches(self) -> Iterator[list[dict[str, Any]]]:
+        rows, characters = [], 0
+        for row in self:
+            rows.append(row)
+            characters += len(row["prefix"]) + len(row["action"]) + 100
+            if characters > _BATCH_CHARACTERS:
+                yield rows
+                rows, characters = [], 0
+        yield rows
+
+
+def check_name(path: Path) -> None:
+    if str(path) != "-" and not path.name.lower().endswith((".jsonl", ".jsonl.gz", ".ndjson", ".parquet")):
+        raise PairError(f"Triples are written as .jsonl, .jsonl.gz or .parquet, and {path} is none of these.")
+
+
+def read_turns(sources: Any, config: BuildConfig) -> Turns:
+    """Read logs or triples, and tell the user what was found."""
+    logs = sources if isinstance(sources, Logs) else load_logs(sources, config)
+    turns = Turns.of(logs)
+    splits = ", ".join(f"{len(turns.split(name)):,} {name}" for name in ("train", "validation", "test"))
+    say(f"Read {len(logs):,} dialogues ({splits}) with {len(turns.actions):,} agent turns.")
+    for note in logs.notes:
+        say(note)
+    return turns
+
+
+def build_triples(sources: Any, config: BuildConfig | None = None) -> Triples:
+    """Triples from anything that `load_logs` reads."""
+    config = config or BuildConfig()
+    turns = read_turns(sources, config)
+
+    def encoded() -> Encoded:
+        return encode(turns, VectorCache(choose_encoder(turns.logs, config)[1], config.cache_dir))
+
+    return Triples(turns.logs, estimate(turns, step_rewards(turns, config), encoded, config))
