@@ -6,16 +6,18 @@ from pair_agent.errors import PairError
 
 MESSAGE_CHARACTERS = 16_000_000
 DIALOGUE_MESSAGES = 20_000
-RECORD_CHARACTERS = 62_000_000
+RECORD_CHARACTERS = 64_000_000
 """For one line, row or JSON value, and for all the text of one dialogue."""
-RECORD_BRACKETS = 4_000_000
+RECORD_BRACKETS = 2_000_000
 """Lists and objects in one record: each costs some twenty times its two characters in memory."""
 NESTING = 200
 
 EXPANSION = 200
-"""How many times its own size a compressed file may grow, once it is past either of the two amounts below."""
-FREE_BYTES = 128_000_000
-FREE_LINES = 200_000
+"""How many times its own size a compressed file may grow, once it is large."""
+LARGE_BYTES = 128_000_000
+LARGE_PIECES = 200_000
+"""Lines or closing brackets, which take far longer to read than their bytes. They count from `SMALL_BYTES` on."""
+SMALL_BYTES = 4_000_000
 
 TOO_DEEP = f"it is nested more than {NESTING} levels deep, which is the limit"
 TOO_LONG = f"it is longer than the limit of {RECORD_CHARACTERS:,} characters for one record or dialogue"

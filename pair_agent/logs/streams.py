@@ -29,7 +29,7 @@ class _Stream(io.RawIOBase):
     def __init__(self, source: IO[bytes] | gzip.GzipFile, packed: "_Stream | None" = None) -> None:
         self.head = source.read(HEAD_BYTES)
         self._unread, self._source, self._packed = io.BytesIO(self.head), source, packed
-        self._bytes = self._lines = 0
+        self._bytes = self._pieces = 0
 
     def readable(self) -> bool:
         return True
@@ -38,10 +38,9 @@ class _Stream(io.RawIOBase):
         data = self._unread.read(len(buffer)) or self._source.read(len(buffer))
         buffer[: len(data)] = data
         self._bytes += len(data)
-        if self._packed:
-            self._lines += max(data.count(b"\n"), data.count(b"\r"))
-            large = self._bytes > limits.FREE_BYTES or self._lines > limits.FREE_LINES
-            if large and self._bytes > limits.EXPANSION * self._packed._bytes:
+        if self._packed and self._bytes > limits.EXPANSION * self._packed._bytes:
+            self._pieces += max(map(data.count, (b"\n", b"\r", b"}", b"]")))
+            if self._bytes > (limits.SMALL_BYTES if self._pieces > limits.LARGE_PIECES else limits.LARGE_BYTES):
                 raise PairError(limits.EXPANDS)
         return len(data)
 

@@ -140,7 +140,7 @@ def scan_workbook(file: IO[bytes], origin: Origin, options: LogOptions) -> Scan:
     if not any(part.filename.startswith("xl/") for part in parts):
         raise PairError("it is a zip archive and not an xlsx workbook. Unpack it, or save the table as xlsx or CSV")
     size = sum(part.file_size for part in parts)
-    if size > limits.FREE_BYTES / 8 and size > limits.EXPANSION * sum(part.compress_size for part in parts):
+    if size > 4 * limits.SMALL_BYTES and size > limits.EXPANSION * sum(part.compress_size for part in parts):
         raise PairError(limits.EXPANDS)
     with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no data
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
@@ -186,7 +186,7 @@ def scan_parquet(file: IO[bytes], origin: Origin) -> Scan:
         # A value that is stored once can stand for a huge text in every row, so batches are small, and single
         # rows where the data is packed unusually tightly.
         packed = sum(group.column(column).total_compressed_size for column in range(group.num_columns))
-        rows = 1 if group.total_byte_size > max(limits.EXPANSION * packed, 1 << 22) else 64
+        rows = 1 if group.total_byte_size > max(limits.EXPANSION * packed, limits.SMALL_BYTES) else 64
         for batch in table.iter_batches(batch_size=rows, row_groups=[index], use_threads=False):
             for record in batch.to_pylist(maps_as_pydicts="lossy"):
                 number += 1

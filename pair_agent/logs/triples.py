@@ -39,20 +39,33 @@ class TripleChainer:
     def __init__(self) -> None:
         self._spool = Spool()
         self._triples: list[_Triple] = []
+        self._last: tuple[str, list[Any], list[bytes]] = ("", [], [])
 
     def add(self, where: str, record: Record, layout: Layout, reader: MessageReader) -> None:
         prefix, action = (record[key] for key in layout.body)
         action = parse_candidate(action if isinstance(action, dict) else scalar(action))
-        messages = [*_read_prefix(prefix, reader), action]
-        limits.check_dialogue(len(messages))
+        packed, pieces = self._read_prefix(prefix, reader)
+        limits.check_dialogue(len(packed) + 1)
         name, group = (identifier(record[key]) if key else "" for key in (layout.id, layout.group))
         split = _read_split(record[layout.split] if layout.split else None)
         advantage = number(record[layout.advantage], reader.origin.decimal_mark) if layout.advantage else None
         if not layout.advantage:
             reader.origin.note("The triples have no `advantage` column, so they teach the fit only.")
-        key = xxh3_64_intdigest(b"".join([orjson.dumps((name, group, split)), *map(_bytes, messages)]))
-        self._spool.append((where, name, group, split, pack(messages)))
-        self._triples.append(_Triple(len(messages), key, advantage))
+        key = xxh3_64_intdigest(b"".join([orjson.dumps((name, group, split)), *pieces, _bytes(action)]))
+        self._spool.append((where, name, group, split, packed + pack([action])))
+        self._triples.append(_Triple(len(packed) + 1, key, advantage))
+
+    def _read_prefix(self, prefix: Any, reader: MessageReader) -> tuple[list[Any], list[bytes]]:
+        """Packed messages and their bytes. Most prefixes extend the one before, and only the rest is parsed."""
+        last, packed, pieces = self._last
+        rendered = isinstance(prefix, str) and RENDERED.match(prefix)
+        if rendered and last and prefix.startswith(f"{last} [") and RENDERED.match(prefix, len(last)):
+            limits.check_dialogue(0, len(prefix))
+            messages = _parse_prefix(prefix[len(last) + 1 :], reader)
+        else:
+            messages, packed, pieces = _parse_prefix(prefix, reader), [], []
+        self._last = (prefix if rendered else "", packed + pack(messages), [*pieces, *map(_bytes, messages)])
+        return self._last[1:]
 
     def finish(self, builder: LogsBuilder) -> None:
         waiting: dict[int, list[int]] = defaultdict(list)
@@ -97,7 +110,7 @@ def _bytes(message: Message) -> bytes:
     return orjson.dumps((message.role, message.text))
 
 
-def _read_prefix(prefix: Any, reader: MessageReader) -> list[Message]:
+def _parse_prefix(prefix: Any, reader: MessageReader) -> list[Message]:
     if isinstance(prefix, list | tuple):
         return reader.dialogue(prefix)
     text = scalar(prefix)

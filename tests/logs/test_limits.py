@@ -67,11 +67,12 @@ def test_a_structure_that_contains_itself_is_refused():
         ("a.json.gz", b'[{"a": [', b"[],"),
         ("a.csv.gz", b'id,role,text\n1,user,"', b"a\n"),
         ("a.csv.gz", b"id,role,text\n", b",,\r"),
+        ("a.json.gz", b"", b"[]"),
         ("a.txt.gz", b"User: ", b"a"),
     ],
 )
 def test_a_small_gzip_that_expands_to_gigabytes_is_refused(name, start, filler, save, load):
-    save(name, gzip.compress(start) + gzip.compress(filler * 4_000_000) * 1000)
+    save(name, gzip.compress(start) + gzip.compress(filler * 1_000_000) * 4000)
     with pytest.raises(PairError, match="limit"):
         load(name, skip_bad=True)
 

@@ -34,6 +34,7 @@ def row(prefix, action, advantage=0, **fields):
 def test_shuffled_triples_chain_back_into_their_dialogues(container, ids, save, load):
     dialogues = make_dialogues(container, 40, tools=True)
     rows = rows_of(dialogues, ids)
+    assert read_back(load(rows)) == read_back(load(rows[::-1]))
     random.Random(0).shuffle(rows)
     logs = load(save(container, CONTAINERS[container](rows)))
     assert logs.from_triples
