@@ -73,7 +73,7 @@ def sb3_default(seed: int) -> Updates:
 
 
 def sb3_matched(seed: int) -> Updates:
-    """SB3 has one learning rate, so it gets our policy's; it stays constant, where ours has barely begun to fall."""
+    """SB3 has no curriculum and no barrier term. It has one learning rate, so it gets our policy's."""
     config = GridConfig()
     model = PPO(
         "MlpPolicy",
@@ -144,10 +144,11 @@ def main() -> None:
             print(f"{name} seed {seed}: {cpu:.2f} CPU s, {wall:.2f} wall s, {steps:,} steps, success {success:.3f}")
         cpu, wall = (statistics.mean(run[clock] for run in runs) for clock in (0, 1))
         means[name] = cpu, wall, "at least " if any(run[3] < TARGET for run in runs) else ""
-    baseline = arguments.learners[0]
     for name, (cpu, wall, bound) in means.items():
-        ratios = f"{cpu / means[baseline][0]:.1f}x CPU, {wall / means[baseline][1]:.1f}x wall"
-        print(f"{name}: {bound}{cpu:.2f} CPU s, {wall:.2f} wall s; {bound}{ratios} of {baseline}")
+        print(f"{name}: mean {bound}{cpu:.2f} CPU s, {wall:.2f} wall s")
+        for rival, (our_cpu, our_wall, our_bound) in means.items():
+            if name.startswith("sb3") and rival.startswith("ours") and not our_bound:
+                print(f"  {bound}{cpu / our_cpu:.1f}x the CPU time and {wall / our_wall:.1f}x the wall time of {rival}")
 
 
 if __name__ == "__main__":

@@ -50,5 +50,5 @@ def _plot_suite(axes: Axes, checks: list[dict[str, Any]]) -> None:
     for verdict, marker in (("rolled back", "x"), ("strengthened", "+"), ("accepted", "_")):
         rows = [row for row in checks if row["regression"] == verdict]
         if points := [(row["step"], row["suite"][str(level)]) for row in rows for level in row["dropped"]]:
-            axes.scatter(*zip(*points, strict=True), s=60, color="black", marker=marker, label=verdict, zorder=3)
+            axes.plot(*zip(*points, strict=True), linestyle="", color="black", marker=marker, ms=9, label=verdict)
     axes.legend(fontsize="x-small", ncols=2)

@@ -60,17 +60,17 @@ class Collector:
         for _ in range(self.config.rollout_steps):
             states, tags = self.states, (self.episodes.numbers.copy(), self.episodes.levels.copy())
             log_probs = policy.log_probs(torch.from_numpy(states))
-            actions = sample(epsilon_mixture(log_probs, epsilon), generator).numpy()
-            observed, rewards, terminated, truncated, info = self.env.step(actions)
+            mixture = epsilon_mixture(log_probs, epsilon)
+            actions = sample(mixture, generator)
+            observed, rewards, terminated, truncated, info = self.env.step(actions.numpy())
             self.states, reached = observed.astype(np.float32, copy=False), observed.astype(np.float32)
             ends = terminated | truncated
             if len(slots := np.flatnonzero(ends)):
                 reached[slots] = list(info["final_obs"][slots])
             self.episodes.record(rewards, terminated, slots, level)
-            steps.append((states, reached, actions, log_probs.numpy(), rewards, terminated, ends, *tags))
-        columns = [torch.from_numpy(np.array(column)) for column in zip(*steps, strict=True)]
-        behaviour = chosen(epsilon_mixture(columns[3], epsilon), columns[2])
-        rollout = Rollout(*columns[:4], behaviour, columns[4].float(), *columns[5:])
+            acted = actions.numpy(), log_probs.numpy(), chosen(mixture, actions).numpy()
+            steps.append((states, reached, *acted, rewards.astype(np.float32), terminated, ends, *tags))
+        rollout = Rollout(*(torch.from_numpy(np.array(column)) for column in zip(*steps, strict=True)))
         if not (rollout.rewards.sum() + rollout.next_states.sum()).isfinite():
             raise PairError("The environment gave a state or a reward that is not a finite number.")
         return rollout

@@ -47,7 +47,7 @@ def test_each_option_changes_what_is_learned(option):
     while not plain.finished:
         changed.generator.set_state(plain.generator.get_state())
         plain.step(), changed.step()
-    assert torch.allclose(plain.policy.actor[0].weight, changed.policy.actor[0].weight, atol=1e-5) == (not option)
+    assert torch.allclose(plain.policy.actor[-1].weight, changed.policy.actor[-1].weight, atol=1e-5) == (not option)
 
 
 def test_epsilon_falls_over_the_exploring_share_of_the_run():
