@@ -8,7 +8,7 @@ from pair_agent.errors import PairError
 from pair_agent.logs.names import fold
 from pair_agent.logs.options import LogOptions
 from pair_agent.logs.records import Origin, UnclearError
-from pair_agent.logs.values import blank, scalar, shown
+from pair_agent.logs.values import blank, encodable, scalar, shown
 
 CALLERS = ("functioncall", "toolcall")
 """ShareGPT's roles for an agent message whose text is a tool call."""
@@ -51,7 +51,7 @@ class Roles:
         if blank(label):
             raise PairError("a message has no role")
         name = scalar(label)
-        if len(name) > 200 or not self.knows(name):
+        if len(name) > 200 or name != encodable(name) or not self.knows(name):
             raise PairError(
                 f"unknown role {shown(name)}. Say who that is with --user-role, --agent-role, --staff-role (a person "
                 "who takes over), --system-role, --tool-role or --ignore-role"

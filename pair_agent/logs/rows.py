@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, NamedTuple
+
+import orjson
 
 from pair_agent.dialogue import Dialogue
 from pair_agent.errors import PairError
@@ -18,8 +19,7 @@ from pair_agent.logs.times import Moment, in_seconds
 from pair_agent.logs.values import listed, shown
 
 _BUCKETS = 256
-_HELD_CHARACTERS = 4_000_000
-_ROW_OVERHEAD = 200
+_HELD_BYTES = 4_000_000
 
 
 class Row(NamedTuple):
@@ -40,7 +40,7 @@ class _Tally:
     number: int
     position: int
     messages: int = 0
-    characters: int = 0
+    size: int = 0
     spoiled: bool = False
 
 
@@ -51,8 +51,8 @@ class RowGatherer:
         self._options, self._audit = options, audit
         self._tallies: dict[str | int, _Tally] = {}
         self._spool = Spool()
-        self._held: dict[int, list[tuple[int, tuple[Any, ...]]]] = defaultdict(list)
-        self._held_characters = 0
+        self._held: dict[int, list[bytes]] = defaultdict(list)
+        self._held_bytes = 0
         self._blocks: dict[int, list[int]] = defaultdict(list)
 
     def add(self, key: str | int, position: int, row: tuple[Any, ...]) -> None:
@@ -60,15 +60,13 @@ class RowGatherer:
         tally = self._tallies.get(key) or self._open(key, position)
         if tally.spoiled:
             return
-        characters = _ROW_OVERHEAD
-        for message in row[3]:
-            characters += len(message[1]) + (len(str(message[2])) if len(message) > 2 else 0)
+        data = orjson.dumps((tally.number, *row), default=tuple)  # at once, so that no objects pile up in memory
         tally.messages += len(row[3]) or 1
-        tally.characters += characters
-        limits.check_dialogue(tally.messages, tally.characters)
-        self._held[tally.number % _BUCKETS].append((tally.number, row))
-        self._held_characters += characters
-        if self._held_characters > _HELD_CHARACTERS:
+        tally.size += len(data)
+        limits.check_dialogue(tally.messages, tally.size >> 3)  # no character takes more than eight bytes
+        self._held[tally.number % _BUCKETS].append(data)
+        self._held_bytes += len(data)
+        if self._held_bytes > _HELD_BYTES:
             self._flush()
 
     def spoil(self, key: str | int, position: int) -> None:
@@ -81,9 +79,9 @@ class RowGatherer:
 
     def _flush(self) -> None:
         for bucket, rows in self._held.items():
-            self._blocks[bucket].append(self._spool.append(rows))
+            self._blocks[bucket].append(self._spool.append(orjson.Fragment(b"[%b]" % b",".join(rows))))
         self._held.clear()
-        self._held_characters = 0
+        self._held_bytes = 0
 
     def finish(self, readers: list[MessageReader], keep: Callable[[Dialogue, str, int, int], None]) -> None:
         """Call `keep(dialogue, where, position, source)` for each sound dialogue."""
@@ -114,8 +112,8 @@ class RowGatherer:
         for _, blocks in sorted(self._blocks.items()):
             dialogues: dict[int, list[Row]] = defaultdict(list)
             for block in blocks:
-                for number, row in self._spool[block]:
-                    dialogues[number].append(Row._make(row))
+                for row in self._spool[block]:
+                    dialogues[row.pop(0)].append(tuple.__new__(Row, row))
             yield from dialogues.items()
 
     def _dialogue(self, name: str, rows: list[Row], readers: list[MessageReader]) -> Dialogue:
@@ -136,6 +134,7 @@ class RowGatherer:
             flag = self._options.date_order
             rows = _ordered(rows, {flag} if flag else reader.origin.date_orders)
         messages = unpack([message for row in rows for message in row.messages])
+        limits.check_dialogue(len(messages), sum([len(message.content) for message in messages]))
         return Dialogue(name, messages, next(iter(outcomes), None), groups[0] if groups else None)
 
 
@@ -176,7 +175,8 @@ def _ordered(rows: list[Row], date_orders: set[str]) -> list[Row]:
         return rows
     keys: list[Any] = turns if numbered else [0.0] * len(rows)
     if timed and len(set(keys)) < len(rows):
-        keys = list(zip(keys, in_seconds(moments, keys, date_orders), strict=True))
+        seconds = in_seconds(moments, keys, date_orders)
+        keys = list(zip(turns, seconds, strict=True)) if numbered else seconds
     if _rising(keys):
         return rows
     if _rising(keys[::-1]):  # newest first, which also reverses rows that share a time
@@ -187,4 +187,4 @@ def _ordered(rows: list[Row], date_orders: set[str]) -> list[Row]:
 
 
 def _rising(keys: list[Any]) -> bool:
-    return all(earlier <= later for earlier, later in pairwise(keys))
+    return keys == sorted(keys)

@@ -20,6 +20,7 @@ _DAY = 86_400
 _EPOCH, _NAIVE_EPOCH = datetime(1970, 1, 1, tzinfo=UTC), datetime(1970, 1, 1)
 _CLOCK_ONLY = datetime(1904, 1, 1)
 """The date given to a time that has none. A leap year, so that `29 Feb` without a year can be read."""
+_MIDNIGHT = (_CLOCK_ONLY - _NAIVE_EPOCH).total_seconds()
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
 _TWO_WAY = re.compile(r"(?<![\d:./-])(\d\d?)[/.-](\d\d?)(?:[/.-]\d{2,4}|(?= \d))")
 _MINUTES = re.compile(r"(?<=\d):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?")
@@ -96,8 +97,7 @@ def in_seconds(moments: Sequence[Moment], turns: Sequence[float], date_orders: s
                 "Pass --date-order day-first or --date-order month-first"
             )
     seconds = month_first if date_orders == {"month-first"} else day_first
-    midnight = _seconds(_CLOCK_ONLY)
-    if midnight <= min(seconds) and min(seconds) + _DAY / 2 < max(seconds) < midnight + _DAY:
+    if _MIDNIGHT <= min(seconds) and min(seconds) + _DAY / 2 < max(seconds) < _MIDNIGHT + _DAY:
         # Times without a date that seem over half a day apart are a dialogue that ran past midnight.
-        return [moment + _DAY * (moment < midnight + _DAY / 2) for moment in seconds]
+        return [moment + _DAY * (moment < _MIDNIGHT + _DAY / 2) for moment in seconds]
     return seconds

@@ -21,6 +21,7 @@ NAMES = [
     *("turn", "time", "date", "group", "system", "prefix", "action", "split", "query", "response", "choices", "a.b"),
 ]
 VALUES = [
+    "user\ud83d",
     *(None, True, 0, -1, 1.5, 10**400, float("nan"), float("inf"), "", " ", "\ud83d", "\x00", "\x1b[2J", "user", "bot"),
     *("tool", "function_call", "tool_result", "tool_use", "text", "[", "[{}]", "{'a': {1, 2}}", "[[1]]", "1,234", "²"),
     *("User:", "[Agent]: x", "31/02/2024", "99:99", "0001-01-01T00:00+23:00", "1e999", "9" * 5000, "[{'role': 1j}]"),
