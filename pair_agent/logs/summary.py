@@ -145,7 +145,7 @@ def _figures(summary: Summary) -> Iterator[tuple[str, str]]:
         counts = (outcomes["counts"] or {}).items()
         balance = ", ".join(f"{value} in {n:,} ({n / outcomes['known']:.0%})" for value, n in counts)
         yield "Outcomes", f"{balance or pairs(outcomes['spread'])}; unknown in {outcomes['unknown']:,}"
-    elif not summary["advantages"]:
+    elif not any("triple" in source["forms"] for source in summary["sources"]):
         yield "Outcomes", "none. Pass --outcome-field or --outcome-file, or train with --expert"
     yield "Splits", f"{pairs(summary['splits'])}, from {summary['clusters']:,} clusters that each stay together"
     yield "Duplicates", f"{summary['duplicates']:,} repeat another dialogue's text exactly"

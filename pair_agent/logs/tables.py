@@ -1,6 +1,7 @@
 """CSV, TSV, workbooks and Parquet, read one row at a time. No cell of a text table is ever retyped."""
 
 import csv
+import os
 import re
 import warnings
 import zipfile
@@ -177,6 +178,8 @@ def scan_parquet(file: IO[bytes], origin: Origin) -> Scan:
     import pyarrow.parquet as pq
 
     origin.container, origin.padded = "Parquet", True
+    # The file's size, and not each column's: asking for a damaged column's metadata aborts the process in pyarrow.
+    packed = file.seek(0, os.SEEK_END)
     table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     number = 0
     for index in range(table.num_row_groups):
@@ -185,7 +188,6 @@ def scan_parquet(file: IO[bytes], origin: Origin) -> Scan:
             raise PairError(f"row {number + 1}: {limits.TOO_LONG}")
         # A value that is stored once can stand for a huge text in every row, so batches are small, and single
         # rows where the data is packed unusually tightly.
-        packed = sum(group.column(column).total_compressed_size for column in range(group.num_columns))
         rows = 1 if group.total_byte_size > max(limits.EXPANSION * packed, limits.SMALL_BYTES) else 64
         for batch in table.iter_batches(batch_size=rows, row_groups=[index], use_threads=False):
             for record in batch.to_pylist(maps_as_pydicts="lossy"):

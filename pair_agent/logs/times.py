@@ -97,7 +97,7 @@ def in_seconds(moments: Sequence[Moment], turns: Sequence[float], date_orders: s
                 "Pass --date-order day-first or --date-order month-first"
             )
     seconds = month_first if date_orders == {"month-first"} else day_first
-    if _MIDNIGHT <= min(seconds) and min(seconds) + _DAY / 2 < max(seconds) < _MIDNIGHT + _DAY:
+    if min(seconds) >= _MIDNIGHT and min(seconds) + _DAY / 2 < max(seconds) < _MIDNIGHT + _DAY:
         # Times without a date that seem over half a day apart are a dialogue that ran past midnight.
         return [moment + _DAY * (moment < _MIDNIGHT + _DAY / 2) for moment in seconds]
     return seconds
