@@ -132,7 +132,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--learners", nargs="+", choices=LEARNERS, default=list(LEARNERS))
-    parser.add_argument("--cap", type=float, default=120, help="CPU seconds after which a run is stopped")
+    parser.add_argument("--cap", type=float, default=60, help="CPU seconds after which a run is stopped")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
 

@@ -1,6 +1,6 @@
 # pair grid train --config recipes/grid_classic.yaml -o runs/classic
-# Textbook learning rates, with every aid switched on. Expect 0.99 success after about a minute.
-steps: 2000000
+# Textbook learning rates, with every aid switched on. Expect 0.98 success after about a minute.
+steps: 1000000
 num_envs: 128
 rollout_steps: 32
 epochs: 4

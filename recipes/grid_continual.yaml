@@ -11,3 +11,7 @@ anneal_lr: false
 barrier_weight: 0.02
 replay: true
 ewc: true
+# Firmer than the defaults, which suit a curriculum whose levels are left before they are mastered.
+policy_cloning: 2.0
+value_cloning: 0.5
+ewc_strength: 1.0

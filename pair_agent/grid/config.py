@@ -133,13 +133,13 @@ class RetentionConfig(Config, title="Keeping earlier levels"):
     """The share of each batch that is replayed."""
     replay_priorities: bool = False
     """Replay steps with a large TD error more often."""
-    policy_cloning: float = Field(default=2.0, ge=0)
+    policy_cloning: float = Field(default=0.1, ge=0)
     """How firmly the policy is held to what it was on replayed steps."""
-    value_cloning: float = Field(default=0.5, ge=0)
+    value_cloning: float = Field(default=0.05, ge=0)
     """The same for the critic."""
     ewc: bool = False
     """Hold the weights that earlier levels depend on in place."""
-    ewc_strength: float = Field(default=1.0, gt=0)
+    ewc_strength: float = Field(default=0.03, gt=0)
     """The weight of EWC's penalty."""
     fisher_samples: int = Field(default=256, ge=1)
     """States on which the Fisher information is measured at each switch."""

@@ -40,7 +40,7 @@ def test_the_ratio_is_one_before_the_first_gradient_step(aid):
     assert max(row["kl"] for row in metrics) < 1e-9
 
 
-@pytest.mark.parametrize("option", [{}, *AIDS, {"ewc": True}, {"replay": True}, {"seed": 1}])
+@pytest.mark.parametrize("option", [{}, *AIDS, {"ewc": True, "ewc_strength": 1}, {"replay": True}, {"seed": 1}])
 def test_each_option_changes_what_is_learned(option):
     plain, changed = Trainer(GridConfig(**SMALL, **TWO_TASKS)), Trainer(GridConfig(**SMALL, **TWO_TASKS, **option))
     changed.policy.load_state_dict(plain.policy.state_dict())
@@ -102,6 +102,13 @@ def test_the_continual_recipe_keeps_the_first_task_which_plain_ppo_forgets():
     assert max(row["suite"]["0"] for row in metrics if "suite" in row) > 0.9
     assert measure(plain, 0)["success"] < 0.6
     assert min(measure(kept, level)["success"] for level in range(3)) >= 0.95
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("protection", ["replay", "ewc"])
+def test_protecting_half_learned_levels_does_not_hold_the_curriculum_back(protection):
+    trainer, _ = trained(GridConfig(steps=600_000, **{protection: True}))
+    assert measure(trainer, episodes=2000)["success"] >= 0.985
 
 
 @pytest.mark.slow
