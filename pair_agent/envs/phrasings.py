@@ -11,45 +11,14 @@ SLOTS = {
     "flights": ("origin", "destination", "date", "passengers"),
     "hotels": ("city", "arrival", "nights", "guests"),
 }
-CITIES = (  # fmt: skip
-    "Amsterdam",
-    "Athens",
-    "Berlin",
-    "Boston",
-    "Cairo",
-    "Chicago",
-    "Denver",
-    "Dublin",
-    "Lima",
-    "Lisbon",
-    "London",
-    "Madrid",
-    "Miami",
-    "Nairobi",
-    "Oslo",
-    "Paris",
-    "Prague",
-    "Rome",
-    "Seattle",
-    "Seoul",
-    "Sydney",
-    "Tokyo",
-    "Vienna",
-)
-MONTHS = (  # fmt: skip
-    "January",
-    "February",
-    "March",
-    "April",
-    "May",
-    "June",
-    "July",
-    "August",
-    "September",
-    "October",
-    "November",
+CITIES = (
+    "Amsterdam", "Athens", "Berlin", "Boston", "Cairo", "Chicago", "Denver", "Dublin", "Lima", "Lisbon", "London",
+    "Madrid", "Miami", "Nairobi", "Oslo", "Paris", "Prague", "Rome", "Seattle", "Seoul", "Sydney", "Tokyo", "Vienna",
+)  # fmt: skip
+MONTHS = (
+    "January", "February", "March", "April", "May", "June", "July", "August", "September", "October", "November",
     "December",
-)
+)  # fmt: skip
 
 
 def draw_value(slot: str, rng: random.Random, avoid: set[str]) -> str:

@@ -8,7 +8,8 @@ from pair_agent.envs.phrasings import CITIES, MONTHS
 MAX_WORDS = 60
 MAX_QUESTIONS = 2
 
-_NUMBERS = {word: str(value) for value, word in enumerate("one two three four five six seven eight nine".split(), 1)}
+_NUMBER_WORDS = ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+_NUMBERS = {word: str(value) for value, word in enumerate(_NUMBER_WORDS, 1)}
 _CITY = "|".join(CITIES).lower()
 _MONTH = "|".join(MONTHS).lower()
 _PEOPLE = "passengers?|people|persons?|travell?ers?|guests?|adults?|seats?|tickets?"

@@ -77,9 +77,10 @@ class Reranker:
                 for group in groups:
                     details = self.model.details(*_batch([jobs[index] for index in group], table)).tolist()
                     for index, row in zip(group, details, strict=True):
+                        # By text, so that equal candidates tie exactly and the first of them wins.
+                        by_text = dict(zip(jobs[index].candidates, row, strict=False))
                         results[index] = [
-                            Details(zip(Details.FIELDS, values, strict=True))
-                            for values in row[: len(jobs[index].candidates)]
+                            Details(zip(Details.FIELDS, by_text[text], strict=True)) for text in jobs[index].candidates
                         ]
         return results
 
@@ -120,7 +121,7 @@ def _batch(jobs: list[_Job], table: TextTable) -> tuple[Batch, Index]:
     wanted = np.array([job.candidates + job.candidates[:1] * (widest - len(job.candidates)) for job in jobs])
     candidates, choices = np.unique(wanted, return_inverse=True)
     texts, local = np.unique(np.concatenate([rows, candidates]), return_inverse=True)
-    ends = starts[owners] + [len(job.rows) for job in jobs]
+    ends = starts[owners] + np.array([len(job.rows) for job in jobs])
     return Batch(
         table.take(texts), starts, local[: len(rows)], roles, np.array(owners), ends, local[len(rows) :]
     ), choices

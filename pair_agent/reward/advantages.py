@@ -20,6 +20,9 @@ _MOVING_AVERAGE_DIALOGUES = 100
 class Advantages:
     targets: Floats
     """For each action, standardised over the training split. NaN where an action teaches the fit only."""
+    surprises: Floats
+    """On the same scale, the return less the baseline. Far noisier than a target, but free of the part of it that
+    is only V's error, which a network can predict as well as the rest. A triples file has only the targets."""
     mean: float = 0.0
     scale: float = 0.0
     """`mean + scale * target` is in outcome units. Zero if there are no targets."""
@@ -77,9 +80,10 @@ def estimate(turns: Turns, rewards: Floats, encoded: Callable[[], Encoded], conf
     features = Features(encoded(), np.random.default_rng(config.seed))
     values = cross_fit(features, rewards, returns, config.gamma)
     if config.estimator == "fqe":
-        return _standardised(turns, cross_fit(features, rewards, returns, config.gamma, q=True) - values)
-    lam = config.gae_lambda if config.estimator == "gae" else 1
-    return _standardised(turns, _gae(turns, rewards, values, config.gamma, lam))
+        advantages = cross_fit(features, rewards, returns, config.gamma, q=True) - values
+    else:
+        advantages = _gae(turns, rewards, values, config.gamma, config.gae_lambda if config.estimator == "gae" else 1)
+    return _standardised(turns, advantages, returns - values)
 
 
 def trim(values: Floats) -> Floats:
@@ -124,11 +128,13 @@ def _moving_average(turns: Turns, returns: Floats) -> Floats:
     return baselines[turns.dialogue_of]
 
 
-def _standardised(turns: Turns, advantages: Floats) -> Advantages:
+def _standardised(turns: Turns, advantages: Floats, surprises: Floats | None = None) -> Advantages:
     training = advantages[np.isfinite(advantages) & (turns.logs.splits == "train")[turns.dialogue_of]]
     if not len(training) or not np.ptp(training):
         if turns.logs.from_triples:
             say("The training triples have no advantages that differ, so they teach the fit only.")
-        return Advantages(np.full(len(advantages), np.nan))
+        return Advantages(*np.full((2, len(advantages)), np.nan))
     mean, scale = float(training.mean()), float(training.std())
-    return Advantages((advantages - mean) / scale, mean, scale)
+    return Advantages(
+        (advantages - mean) / scale, ((advantages if surprises is None else surprises) - mean) / scale, mean, scale
+    )

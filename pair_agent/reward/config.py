@@ -17,12 +17,12 @@ class BuildConfig(LogOptions):
     """How outcomes become advantages: GAE, the return less V(prefix) or a moving average, or fitted Q evaluation."""
     gamma: float = Field(default=1.0, gt=0, le=1)
     """The discount for each agent turn. Below 1, it rewards whatever ends a dialogue sooner."""
-    gae_lambda: float = Field(default=0.5, ge=0, le=1)
+    gae_lambda: float = Field(default=0.4, ge=0, le=1)
     """0 credits a turn with the change in V(prefix) that follows it, and 1 with the whole outcome."""
     encoder: str | None = None
     """A Hugging Face encoder, by name or folder. By default it is chosen by the logs' language."""
     encoder_layers: NonNegativeInt | None = None
-    """Use only the encoder's first layers; 0 is all of them. By default all, but few of a default encoder."""
+    """Use only the encoder's first layers; 0 is all of them. Large logs get fewer of a default encoder."""
     message_tokens: int = Field(default=384, ge=16)
     """How much of a user or agent message the encoder reads: half from each end."""
     tool_tokens: int = Field(default=128, ge=16)
@@ -42,8 +42,8 @@ class TrainConfig(BuildConfig):
     """The most passes over the logs. By default 3 to 30, and fewer for larger logs."""
     patience: PositiveInt = 4
     """Stop after this many epochs without a better validation loss."""
-    batch_actions: int = Field(default=160, ge=2)
-    """About how many agent turns a step takes. They are each other's negatives."""
+    batch_actions: int | None = Field(default=None, ge=2)
+    """About how many agent turns a step takes. They are each other's negatives. By default 48 to 128, by size."""
     learning_rate: PositiveFloat = 3e-3
     """The peak learning rate."""
     weight_decay: NonNegativeFloat = 0.05

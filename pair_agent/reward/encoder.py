@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer
 from torch import Tensor, nn
+from torch.nn import functional
 from xxhash import xxh3_64
 
 from pair_agent.errors import PairError
@@ -17,12 +17,17 @@ from pair_agent.reward.texts import Kind, Text, Vectors
 
 CHUNK_TOKENS = 128
 """Attention costs the square of a length, and sentence encoders were trained on short texts."""
+_POOLING_VERSION = 1
+"""Raise it with any change to how a text becomes a vector, or caches would serve the old ones."""
 _CHARACTERS_PER_TOKEN = 12
 """Above any tokenizer's average, so that a huge text can be cut before it is tokenised."""
 
 
 class TextEncoder(nn.Module):
-    """The mean of a text's token states. A text over its budget keeps both ends, and is read in chunks."""
+    """The mean of a text's token states in the first layer, which has its words, and the last, which has its sense.
+
+    A text over its budget keeps both ends, and is read in chunks.
+    """
 
     def __init__(self, backbone: Any, tokenizer: Any, budgets: dict[Kind, int]) -> None:
         super().__init__()
@@ -41,7 +46,7 @@ class TextEncoder(nn.Module):
 
     @classmethod
     def load(cls, name: str | Path, budgets: dict[Kind, int], layers: int = 0, complete: bool = False) -> "TextEncoder":
-        """Load by Hub name or folder, keeping the first `layers` or all. With `complete`, every weight must be there."""
+        """Load by Hub name or folder, keeping the first `layers` or all. `complete` demands even unused weights."""
         try:
             with _quiet():
                 config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -68,7 +73,7 @@ class TextEncoder(nn.Module):
 
     def fingerprint(self) -> str:
         """A hash of all that decides a vector, so that a changed model under an old name cannot meet stale vectors."""
-        digest = xxh3_64(repr((self._tokens.to_str(), self.budgets, self._chunk)).encode())
+        digest = xxh3_64(repr((_POOLING_VERSION, self._tokens.to_str(), self.budgets, self._chunk)).encode())
         for name, weight in self.backbone.state_dict().items():
             if "pooler" not in name:  # unused, and random where the checkpoint has none
                 digest.update(weight.cpu().contiguous().numpy().data)
@@ -94,7 +99,7 @@ class TextEncoder(nn.Module):
             for start in range(0, max(len(ids), 1), self._chunk)
         ]
         device = self.backbone.device
-        sums, counts = torch.zeros(len(texts), self.size, device=device), torch.zeros(len(texts), 1, device=device)
+        sums = torch.zeros(len(texts), 2, self.size, device=device)
         for batch in _by_length([chunk for chunk in chunks if chunk[1]], 1024 if device.type == "cpu" else 32768):
             rows = torch.tensor([row for row, _ in batch], device=device)
             lengths = torch.tensor([len(ids) for _, ids in batch], device=device)[:, None]
@@ -102,16 +107,16 @@ class TextEncoder(nn.Module):
             ids = torch.tensor([ids + [pad] * (width - len(ids)) for _, ids in batch], device=device)
             mask = torch.arange(width, device=device) < lengths
             with torch.autocast(device.type, torch.bfloat16, enabled=has_fast_bf16(device)):
-                states = self.backbone(input_ids=ids, attention_mask=mask.long()).last_hidden_state
-            sums = sums.index_add_(0, rows, (states.float() * mask[..., None]).sum(1))
-            counts.index_add_(0, rows, lengths.float())
-        return sums / counts.clamp_min(1)
+                states = self.backbone(
+                    input_ids=ids, attention_mask=mask.long(), output_hidden_states=True
+                ).hidden_states
+            sums.index_add_(0, rows, torch.cat([mask[:, None].float() @ states[layer].float() for layer in (1, -1)], 1))
+        return functional.layer_norm(sums, (self.size,)).mean(1)
 
     @torch.no_grad()
     def vectors(self, texts: Sequence[Text]) -> Vectors:
         """Rounded to fp16, as caches hold them, so that a cached vector equals a fresh one."""
-        limit = float(np.finfo(np.float16).max)
-        return self(texts).clamp(-limit, limit).half().cpu().numpy()
+        return self(texts).half().cpu().numpy()
 
 
 def has_fast_bf16(device: torch.device) -> bool:

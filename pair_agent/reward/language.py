@@ -14,8 +14,10 @@ from pair_agent.reward.texts import Kind, Text
 
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-DEFAULT_LAYERS = {ENGLISH: 2, MULTILINGUAL: 4}
 
+_LAYER_BYTES, _FEWEST_LAYERS = 12_000_000, 2
+"""A default encoder keeps as many layers as fit this much work. Small logs need all that it knows of language.
+Large logs teach the model their own words, and then its upper layers add time and no accuracy."""
 _SAMPLE = 1000
 _FOREIGN_DIALOGUES = 0.03
 _UNKNOWN_NOTED, _UNKNOWN_REFUSED = 0.002, 0.1
@@ -30,9 +32,12 @@ def choose_encoder(logs: Sequence[Dialogue], config: BuildConfig) -> tuple[str, 
         "system": config.system_tokens,
     }
 
+    layers = config.encoder_layers
+    if layers is None:
+        layers = 0 if config.encoder else _affordable_layers(logs, budgets)
+
     def load(name: str) -> TextEncoder:
-        default = 0 if config.encoder else DEFAULT_LAYERS[name]
-        return TextEncoder.load(name, budgets, default if config.encoder_layers is None else config.encoder_layers)
+        return TextEncoder.load(name, budgets, layers)
 
     picks = np.random.default_rng(0).permutation(len(logs))[:_SAMPLE]
     sample = [_speech(logs[index]) for index in picks]
@@ -61,6 +66,18 @@ def foreign_share(speeches: Sequence[str], english: set[str]) -> float:
         if words := _WORD.findall(speech.lower()):
             foreign.append(sum(len(word) for word in words if word in english) < sum(map(len, words)) / 2)
     return sum(foreign) / max(1, len(foreign))
+
+
+def _affordable_layers(logs: Sequence[Dialogue], budgets: dict[Kind, int]) -> int:
+    seen, size = set(), 1
+    for dialogue in logs:
+        for text in map(Text.of, dialogue.messages):
+            if (key := text.key) not in seen:
+                seen.add(key)
+                size += min(len(text.string.encode()), 4 * budgets[text.kind])
+        if size * _FEWEST_LAYERS > _LAYER_BYTES:
+            break
+    return max(_FEWEST_LAYERS, _LAYER_BYTES // size)
 
 
 def _speech(dialogue: Dialogue) -> str:

@@ -5,17 +5,17 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from pair_agent.dialogue import ROLES
 from pair_agent.reward.batch import Batch
 from pair_agent.reward.overlap import MATCHES, PLACES, Overlap
+from pair_agent.reward.recall import RECALLS, Recall
 from pair_agent.reward.texts import Index
-from pair_agent.reward.turn_encoder import GRAM_SIZE, TurnEncoder
+from pair_agent.reward.turn_encoder import TurnEncoder
 
-_SHARED = 128
-"""The size of the space in which prefixes and candidates meet."""
-_HEADS = 4
+_SHARED, _FUSED = 128, 64
+"""The sizes of the spaces in which prefixes and candidates meet, for the fit and for the advantage."""
+_EVIDENCE = MATCHES + RECALLS
 
 
 class Output(NamedTuple):
@@ -32,62 +32,62 @@ class TurnWise(nn.Module):
         super().__init__()
         self.turns = TurnEncoder(vector_size, vocabulary_size, width, dropout)
         self.role = nn.Parameter(torch.zeros(len(ROLES), width))
-        # A system prompt that never varies teaches nothing, so it has to earn its influence: then rewording it is safe.
+        # A system prompt has to earn its influence, so that one which never varied can be reworded safely.
         self.role_gain = nn.Parameter(torch.tensor([[float(role != "system")] for role in ROLES]))
         self.norm = nn.Sequential(nn.GELU(), nn.LayerNorm(width))
         self.sequence = nn.LSTM(width, width, batch_first=True)
         self.prefix = nn.Sequential(nn.Linear(2 * width, width), nn.GELU(), nn.Dropout(dropout))
         self.action = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Dropout(dropout))
+        self.overlap, self.recall = Overlap(width), Recall(width)
+
         self.prefix_shared, self.action_shared = nn.Linear(width, _SHARED), nn.Linear(width, _SHARED)
-        self.overlap = Overlap(GRAM_SIZE, width)
-        self.question, self.answer = nn.Linear(width, _SHARED), nn.Linear(width, _SHARED)
-        self.prefix_gates, self.action_gates = nn.Linear(width, 1 + MATCHES + _HEADS), nn.Linear(width, 1 + _HEADS)
-        with torch.no_grad():  # at first a match counts for a candidate; a copy, or having been answered, against it
-            self.prefix_gates.bias[1:] = torch.tensor([1.0] * PLACES + [-1.0] * (MATCHES - PLACES) + [-0.5] * _HEADS)
-        self.prefix_fusion, self.action_fusion = nn.Linear(width, 64), nn.Linear(width, 64)
-        self.pair_fusion = nn.Linear(MATCHES + PLACES + _HEADS, 64)
-        nn.init.normal_(self.pair_fusion.weight, std=0.4)
-        self.fusion = nn.Sequential(nn.Linear(4 * 64, 64), nn.GELU(), nn.Dropout(dropout), nn.Linear(64, 1))
+        self.prefix_gates, self.action_gates = nn.Linear(width, 1 + _EVIDENCE), nn.Linear(width, 1 + _EVIDENCE)
+        with torch.no_grad():  # at first shared words count for a candidate, and all other evidence against it
+            self.prefix_gates.bias[1:] = torch.where(torch.arange(_EVIDENCE) < PLACES, 1.0, -0.5)
+
+        self.prefix_fusion, self.action_fusion = nn.Linear(width, _FUSED), nn.Linear(width, _FUSED)
+        self.evidence_fusion = nn.Linear(_EVIDENCE + PLACES, _FUSED)
+        nn.init.normal_(self.evidence_fusion.weight, std=0.4)  # or these few inputs are drowned out by the many
+        self.fusion = nn.Sequential(nn.Linear(4 * _FUSED, _FUSED), nn.GELU(), nn.Dropout(dropout), nn.Linear(_FUSED, 1))
 
     def forward(self, batch: Batch, choices: Index) -> Output:
         """`choices`, (P, K), picks for each prefix the candidates whose advantage is wanted."""
+        texts, roles = self.turns(batch.table), self._tensor(batch.roles)
+        messages, actions = (
+            texts.states.index_select(0, self._tensor(rows)) for rows in (batch.rows, batch.candidates)
+        )
+        messages = self.norm(messages * self.role_gain.index_select(0, roles) + self.role.index_select(0, roles))
+        actions = self.action(self.norm(actions + self.role[ROLES.index("agent")]))
+        prefixes = self._prefixes(batch, messages)
 
-        def tensor(array: np.ndarray) -> Tensor:
-            return torch.as_tensor(array, device=self.role.device)
+        matches, attainable = self.overlap(batch, texts, actions)
+        recalls, answers = self.recall(batch, messages, actions, texts.directions)
+        evidence = torch.cat([matches, recalls])  # (_EVIDENCE, A, P)
 
-        texts, slots, embeddings, rarities = self.turns(batch.table)
-        roles = tensor(batch.roles).long()
-        messages = self.norm(texts.index_select(0, tensor(batch.rows)) * self.role_gain[roles] + self.role[roles])
-        actions = self.action(
-            self.norm(texts.index_select(0, tensor(batch.candidates)) + self.role[ROLES.index("agent")])
+        gates = self.prefix_gates(prefixes).T[:, None] + self.action_gates(actions).T[..., None]
+        fit = (
+            0.35 * self.action_shared(actions) @ self.prefix_shared(prefixes).T
+            + gates[0]
+            + (gates[1:] * evidence).sum(0)
         )
 
-        # Position 0 of each dialogue is its empty prefix.
+        chosen, own = self._tensor(choices), self._tensor(np.arange(len(choices))[:, None])
+        pair = evidence[:, chosen, own].permute(1, 2, 0)
+        pair = self.evidence_fusion(torch.cat([pair, attainable[chosen] - pair[..., :PLACES]], -1))
+        prefix, action = self.prefix_fusion(prefixes)[:, None], self.action_fusion(actions)[chosen]
+        advantage = self.fusion(torch.cat([prefix * action, action, pair, pair * action], -1))[..., 0]
+        return Output(fit.T, advantage, answers)
+
+    def _prefixes(self, batch: Batch, messages: Tensor) -> Tensor:
+        """(M, width) -> (P, width), from the recurrent state and the newest message."""
+        # Position 0 of each padded dialogue is its empty prefix.
         length = int(np.diff(batch.starts).max()) + 1
         shift = np.arange(len(batch.starts) - 1) * length - batch.starts[:-1]
-        positions = tensor(np.arange(len(batch.rows)) + shift[batch.dialogue_of] + 1)
+        positions = self._tensor(np.arange(len(messages)) + shift[batch.dialogue_of] + 1)
         padded = messages.new_zeros(len(shift) * length, messages.shape[1]).index_copy(0, positions, messages)
         states = self.sequence(padded.view(len(shift), length, -1))[0].flatten(0, 1)
-        ends = tensor(batch.ends + shift[batch.dialogues])
-        prefixes = self.prefix(torch.cat([states.index_select(0, ends), padded.index_select(0, ends)], 1))
+        ends = self._tensor(batch.ends + shift[batch.dialogues])
+        return self.prefix(torch.cat([states.index_select(0, ends), padded.index_select(0, ends)], 1))
 
-        # A recurrent state is slow to learn what has been said, so each candidate also searches the history for answers.
-        heard = np.flatnonzero(batch.heard)
-        keys = self.answer(messages[tensor(heard)]).unflatten(1, (_HEADS, -1))
-        answers = torch.einsum("mhd,ahd->hma", keys, self.question(actions).unflatten(1, (_HEADS, -1))) / 4
-        visible = (heard >= batch.starts[batch.dialogues, None]) & (heard < batch.ends[:, None])
-        answered = (tensor(visible).to(answers.dtype) @ functional.softplus(answers - 1)).log1p().transpose(1, 2)
-
-        matches, attainable = self.overlap(batch, slots, embeddings, rarities, actions)
-        by_prefix, by_action = self.prefix_gates(prefixes).T[:, None], self.action_gates(actions).T[..., None]
-        fit = 0.35 * self.action_shared(actions) @ self.prefix_shared(prefixes).T + by_prefix[0] + by_action[0]
-        fit = fit + (matches * by_prefix[1:-_HEADS]).sum(0) + (answered * (by_prefix[-_HEADS:] + by_action[1:])).sum(0)
-
-        chosen, own = tensor(choices), torch.arange(len(choices), device=fit.device)[:, None]
-        matched = matches[:, chosen, own].permute(1, 2, 0)
-        action = self.action_fusion(actions)[chosen]
-        prefix = self.prefix_fusion(prefixes)[:, None].expand_as(action)
-        pair = [matched, attainable[chosen] - matched[..., :PLACES], answered[:, chosen, own].permute(1, 2, 0)]
-        pair = self.pair_fusion(torch.cat(pair, -1))
-        advantage = self.fusion(torch.cat([prefix * action, action, pair, pair * action], -1))[..., 0]
-        return Output(fit.T.float(), advantage.float(), answers.logsumexp(0).float())
+    def _tensor(self, indices: np.ndarray) -> Tensor:
+        return torch.as_tensor(indices, dtype=torch.long, device=self.role.device)

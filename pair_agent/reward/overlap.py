@@ -8,11 +8,12 @@ from torch.nn import functional
 from pair_agent.reward.batch import Batch
 from pair_agent.reward.grams import SHAPE_BITS, SHAPES, VALUE_SHAPES
 from pair_agent.reward.texts import Index, owners, spans
+from pair_agent.reward.turn_encoder import GRAM_SIZE, Texts
 
 PLACES = 6
 """Since the agent last spoke; in its last turn; ever heard; ever spoken; anywhere; in the last three exchanges."""
 _COPIES = 4
-"""The first four places are also checked for a copy of the whole candidate."""
+"""The first four places are also checked for a copy of the whole candidate, and the third for invented values."""
 MATCHES = PLACES + _COPIES + len(VALUE_SHAPES)
 _WIDTH = 32
 
@@ -20,34 +21,31 @@ _WIDTH = 32
 class Overlap(nn.Module):
     """What a match is worth is learned from the gram itself, its shape, its rarity and the candidate around it."""
 
-    def __init__(self, gram_size: int, action_size: int) -> None:
+    def __init__(self, action_size: int) -> None:
         super().__init__()
-        self.gram, self.action = nn.Linear(gram_size, _WIDTH), nn.Linear(action_size, _WIDTH)
+        self.gram, self.action = nn.Linear(GRAM_SIZE, _WIDTH), nn.Linear(action_size, _WIDTH)
         self.shape, self.rarity = nn.Embedding(SHAPES, _WIDTH), nn.Linear(1, _WIDTH)
         self.worth = nn.Linear(_WIDTH, PLACES)
         nn.init.zeros_(self.worth.weight)
         nn.init.constant_(self.worth.bias, 0.05)
 
-    def forward(
-        self, batch: Batch, slots: Tensor, embeddings: Tensor, rarities: Tensor, actions: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, batch: Batch, texts: Texts, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The matches, (MATCHES, A, P), and what each candidate would score in each place if all matched, (A, PLACES).
 
-        `slots` gives, for each gram of the table, its row of `embeddings` and `rarities`. `actions` is (A, size).
+        `actions` is (A, size).
         """
         entries, offsets = spans(batch.table.offsets, batch.candidates)
-        grams, owner = batch.table.grams[entries], owners(offsets)
-        columns, places = _places(batch, grams >> SHAPE_BITS)
-        entries, owner, shapes, columns, starts, shares = (
-            torch.as_tensor(array, device=actions.device)
-            for array in (entries, owner, grams % (1 << SHAPE_BITS), columns, offsets[:-1], 1 / np.diff(offsets)[owner])
-        )
-        rarity = rarities[slots[entries], None]
-        hidden = self.gram(embeddings).index_select(0, slots[entries]) + self.action(actions).index_select(0, owner)
+        grams, owned_by = batch.table.grams[entries], owners(offsets)
+        place_rows, places = _places(batch, grams >> SHAPE_BITS)
+        arrays = (owned_by, grams % (1 << SHAPE_BITS), place_rows, offsets[:-1], 1 / np.diff(offsets)[owned_by])
+        owner, shapes, rows, starts, shares = (torch.as_tensor(x, device=actions.device) for x in arrays)
+        slots = texts.slots[entries]
+        rarity = texts.rarities[slots, None]
+        hidden = self.gram(texts.embeddings).index_select(0, slots) + self.action(actions).index_select(0, owner)
         worth = self.worth(functional.gelu(hidden + self.shape(shapes) + self.rarity(3 * rarity))) * (0.2 + rarity)
 
         def total(held: Tensor, weights: Tensor) -> Tensor:
-            return functional.embedding_bag(columns, held, starts, mode="sum", per_sample_weights=weights.float())
+            return functional.embedding_bag(rows, held, starts, mode="sum", per_sample_weights=weights.float())
 
         held = [place.to(actions.device).float() for place in places]
         matches = [total(place, weights) for place, weights in zip(held, worth.T.contiguous(), strict=True)]

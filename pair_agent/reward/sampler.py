@@ -1,17 +1,15 @@
 """Training batches: dialogues on one topic, so that their replies are hard negatives for each other, and some junk."""
 
-import random
-import string
 import warnings
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from scipy.cluster.vq import kmeans2
 
-from pair_agent.dialogue import ROLES, Message
+from pair_agent.dialogue import ROLES
 from pair_agent.reward.batch import Batch
-from pair_agent.reward.encoded import Encoded, Turns
+from pair_agent.reward.encoded import Encoded
+from pair_agent.reward.negatives import Negatives
 from pair_agent.reward.texts import Index, spans
 
 _BATCHES_PER_TOPIC = 5
@@ -27,26 +25,14 @@ class Example(NamedTuple):
     """The first P candidates are the logged actions of the P prefixes. The rest are negatives."""
     actions: Index
     """(P,) Which actions of the logs those are."""
-
-
-def junk(turns: Turns, seed: int) -> Iterator[Message]:
-    """Replies that no log holds and that must lose all the same: nothing, gibberish, and shuffled words."""
-    rng, training = random.Random(seed), turns.split("train").tolist()
-    for number in range(min(300, 20 + len(training))):
-        dialogue = turns.logs[rng.choice(training)]
-        text = dialogue.messages[rng.choice(dialogue.actions)].text[:200]
-        words = text.split() if " " in text else list(text)
-        if len(words) > 4:
-            yield Message("agent", (" " if " " in text else "").join(rng.sample(words, len(words))))
-        letters = rng.choice([string.ascii_lowercase, string.ascii_letters + string.digits, text or "x"])
-        gibberish = ("".join(rng.choices(letters, k=rng.randint(1, 9))) for _ in range(rng.randint(1, 12)))
-        yield Message("agent", " ".join(gibberish))
-        if number % 5 == 0:
-            yield Message("agent", rng.choice(["", "", "", "...", "?"]))
+    swapped: Index
+    """The prefixes for which the last candidates are, in this order, the action with one value swapped."""
 
 
 class Sampler:
-    def __init__(self, encoded: Encoded, dialogues: Index, batch_actions: int, seed: int) -> None:
+    def __init__(self, encoded: Encoded, negatives: Negatives, dialogues: Index, batch_actions: int, seed: int) -> None:
+        self._junk_rows, self._swap_rows = np.split(encoded.extra_rows, [len(negatives.junk)])
+        self._swap_of = negatives.swap_of
         self._encoded, self._dialogues, self._batch_actions, self._seed = encoded, dialogues, batch_actions, seed
         self._counts = np.diff(encoded.turns.action_starts)[dialogues]
         self._lengths = np.diff(encoded.turns.starts)[dialogues]
@@ -79,10 +65,12 @@ class Sampler:
         ends = turns.actions[actions] - turns.starts[dialogues][owner] + starts[owner]
         rows, roles = encoded.rows[messages], turns.roles[messages]
         users = rng.permutation(rows[roles == ROLES.index("user")])[:_USER_NEGATIVES]
-        candidates = np.concatenate([rows[ends], users, rng.choice(encoded.extra_rows, _JUNK_NEGATIVES)])
+        swapped = np.flatnonzero(self._swap_of[actions] >= 0)
+        swaps = self._swap_rows[self._swap_of[actions[swapped]]]
+        candidates = np.concatenate([rows[ends], users, rng.choice(self._junk_rows, _JUNK_NEGATIVES), swaps])
         texts, local = np.unique(np.concatenate([rows, candidates]), return_inverse=True)
         batch = Batch(encoded.table.take(texts), starts, local[: len(rows)], roles, owner, ends, local[len(rows) :])
-        return Example(batch, actions)
+        return Example(batch, actions, swapped)
 
     def _find_topics(self, count: int) -> Index:
         if count < 2:

@@ -7,7 +7,6 @@ import numpy as np
 import orjson
 import torch
 from accelerate import Accelerator
-from safetensors.numpy import save_file
 
 from pair_agent.errors import PairError
 from pair_agent.files import atomic
@@ -19,9 +18,10 @@ from pair_agent.reward.encoded import encode
 from pair_agent.reward.language import choose_encoder
 from pair_agent.reward.loop import fit
 from pair_agent.reward.model import MANIFEST, PairModel
+from pair_agent.reward.negatives import Negatives
 from pair_agent.reward.network import TurnWise
 from pair_agent.reward.novelty import Novelty
-from pair_agent.reward.sampler import Sampler, junk
+from pair_agent.reward.sampler import Sampler
 from pair_agent.reward.triples import read_turns
 from pair_agent.reward.turn_encoder import vocabulary_of
 from pair_agent.reward.validation import Validation
@@ -35,7 +35,7 @@ class Summary(NamedTuple):
     training_dialogues: int
     validation_dialogues: int
     selection: float | None
-    """How often a held-out logged reply fits better than nine others from similar dialogues. Chance is 0.1."""
+    """How often a held-out logged reply fits better than nine other held-out replies. Chance is 0.1."""
     trust: float | None
     """How much of the advantage held up on held-out dialogues. None for demonstrations."""
 
@@ -43,8 +43,8 @@ class Summary(NamedTuple):
         lines = []
         if self.selection is not None:
             lines.append(
-                f"Fit: on {self.validation_dialogues:,} held-out dialogues, the logged reply beats nine others from "
-                f"similar dialogues {self.selection:.0%} of the time. Chance is 10%."
+                f"Fit: on {self.validation_dialogues:,} held-out dialogues, the logged reply beats nine of their other "
+                f"replies {self.selection:.0%} of the time. Chance is 10%."
             )
         if self.trust is None:
             lines.append("Advantage: there were no outcomes to learn it from, so replies are ranked by fit.")
@@ -64,9 +64,14 @@ def train(sources: Any, output: str | Path, config: TrainConfig | None = None) -
     with atomic(output) as draft:
         turns = read_turns(sources, config)
         rewards = step_rewards(turns, config)
-        accelerator = Accelerator()
+        accelerator = Accelerator(cpu=not torch.cuda.is_available())
+        if accelerator.num_processes > 1:
+            raise PairError("Training runs in one process. Start it as plain `pair train`.")
         name, encoder = choose_encoder(turns.logs, config)
-        encoded = encode(turns, VectorCache(encoder.to(accelerator.device), config.cache_dir), junk(turns, config.seed))
+        negatives = Negatives.of(turns, config.seed)
+        encoded = encode(
+            turns, VectorCache(encoder.to(accelerator.device), config.cache_dir), negatives.junk + negatives.swaps
+        )
         advantages = estimate(turns, rewards, lambda: encoded, config)
 
         torch.manual_seed(config.seed)
@@ -79,15 +84,22 @@ def train(sources: Any, output: str | Path, config: TrainConfig | None = None) -
         del sample
 
         training, held_out = turns.split("train"), turns.split("validation")
+        if not len(held_out):
+            say("No dialogue is held out for validation, so there is no early stopping and the advantage is unchecked.")
         checked = np.sort(rng.permutation(held_out if len(held_out) else training)[:_VALIDATION_DIALOGUES])
-        sampler, checker = (Sampler(encoded, part, config.batch_actions, config.seed) for part in (training, checked))
+        # Small logs need small steps, or an epoch would have too few of them.
+        size = config.batch_actions or int(np.clip(len(turns.actions) // 300, 48, 128))
+        sampler, checker = (
+            Sampler(encoded, negatives, training, size, config.seed),
+            Sampler(encoded, negatives, checked, 160, config.seed),
+        )
 
         def validate(network: TurnWise) -> Validation:
             return Validation.of(network, novelty, checker, advantages.targets)
 
         network, history = fit(network, sampler, advantages.targets, validate, config, accelerator)
         validation = validate(network)
-        calibration = validation.calibration(turns, advantages)
+        calibration = validation.calibration(turns, advantages, held_out=len(held_out) > 0)
         PairModel(encoder, network, novelty, calibration).to("cpu").save(draft)
 
         selection = float(validation.selection.mean()) if len(held_out) and len(validation.selection) else None
@@ -98,6 +110,9 @@ def train(sources: Any, output: str | Path, config: TrainConfig | None = None) -
         report = summary._asdict() | {"epochs": [epoch._asdict() for epoch in history]}
         (draft / "training.json").write_bytes(orjson.dumps(report, option=orjson.OPT_INDENT_2))
         _check_free(output, config.overwrite)
+        for entry in output.glob("*"):  # what the user keeps beside an overwritten model is not ours to delete
+            if not (draft / entry.name).exists():
+                entry.rename(draft / entry.name)
     return summary
 
 

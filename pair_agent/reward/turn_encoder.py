@@ -1,6 +1,7 @@
 """One vector for each text: the pretrained encoder's, plus learned embeddings of its frequent words and word pairs."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +13,20 @@ from pair_agent.reward.grams import SHAPE_BITS
 from pair_agent.reward.texts import Index, TextTable, owners
 
 GRAM_SIZE = 64
-BAG = 0.15
-NOISE = 0
 _MIN_TEXTS = 4
 _MAX_VOCABULARY = 40_000
+_VARIETY_TEXTS = 2000
+
+
+class Texts(NamedTuple):
+    states: Tensor
+    """(texts, width)"""
+    directions: Tensor
+    """(texts, vector size) The pretrained vectors, standardised and of length 1."""
+    slots: Tensor
+    """For each gram of the table, its row in the two below."""
+    embeddings: Tensor
+    rarities: Tensor
 
 
 class TurnEncoder(nn.Module):
@@ -29,6 +40,8 @@ class TurnEncoder(nn.Module):
     def __init__(self, vector_size: int, vocabulary_size: int, width: int, dropout: float) -> None:
         super().__init__()
         self.dropout = dropout
+        self.reworded = 0.0
+        """The share of texts that training makes to look newly worded."""
         self.register_buffer("mean", torch.zeros(vector_size))
         self.register_buffer("deviation", torch.ones(vector_size))
         self.register_buffer("vocabulary", torch.zeros(vocabulary_size, dtype=torch.long))
@@ -44,27 +57,31 @@ class TurnEncoder(nn.Module):
         self.deviation.copy_(deviation + 0.02 * deviation.mean() + 1e-3)  # an encoder can have dead units
         self.vocabulary.copy_(torch.from_numpy(hashes))
         self.rarities.copy_(torch.from_numpy(rarities))
+        # Varied logs show new wordings all the time. Logs of stock phrases never do, and a network would learn those
+        # by heart and be lost on any other.
+        some = sample.take(np.arange(0, len(sample), 1 + len(sample) // _VARIETY_TEXTS))
+        counts = np.unique(some.grams >> SHAPE_BITS, return_counts=True)[1]
+        variety = (counts == 1).sum() / max(1, counts.sum())  # Good and Turing's chance that the next gram is new
+        self.reworded = float(np.interp(variety, (0.04, 0.1), (0.5, 0.05)))
 
-    def forward(self, table: TextTable) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The texts, (texts, width); and each gram's slot, with the embedding and the rarity of each slot."""
-        device, vocabulary = self.mean.device, self.vocabulary.cpu().numpy()
-        hashes, slots = np.unique(table.grams >> SHAPE_BITS, return_inverse=True)
-        found = np.searchsorted(vocabulary, hashes).clip(max=len(vocabulary) - 1)
-        found[vocabulary[found] != hashes] = 0
-        owner = owners(table.offsets)
-        weights = (found[slots] > 0) / np.sqrt(np.diff(table.offsets)[owner], dtype=np.float32)
-        found, slots, weights, owner, starts, vectors = (
-            torch.as_tensor(array, device=device)
-            for array in (found, slots, weights, owner, table.offsets[:-1], table.vectors)
-        )
+    def forward(self, table: TextTable) -> Texts:
+        vocabulary, owned_by = self.vocabulary.cpu().numpy(), owners(table.offsets)
+        hashes, inverse = np.unique(np.append(-1, table.grams >> SHAPE_BITS), return_inverse=True)
+        entries = np.searchsorted(vocabulary, hashes).clip(max=len(vocabulary) - 1)
+        entries[vocabulary[entries] != hashes] = 0
+        arrays = (entries, inverse[1:], np.diff(table.offsets)[owned_by], owned_by, table.offsets[:-1], table.vectors)
+        found, slots, sizes, owner, starts, vectors = (torch.as_tensor(x, device=self.mean.device) for x in arrays)
         vectors = (vectors.float() - self.mean) / self.deviation
+        directions = functional.normalize(vectors, dim=1)
         if self.training:
-            # Dropping whole bags too makes the pretrained vector suffice, which is all there is for new wordings.
-            weights = _drop(weights, self.dropout) * _drop(weights.new_ones(len(table)), BAG)[owner]
-            vectors = _drop(vectors, self.dropout) + NOISE * torch.randn_like(vectors)
-        embeddings = self.grams.index_select(0, found)
+            # A text looks newly worded when some of its grams become unknown, and its vector moves.
+            newness = (torch.rand_like(vectors[:, 0]) < self.reworded) * torch.rand_like(vectors[:, 0]).sqrt()
+            slots = slots * (torch.rand_like(newness[owner]) >= newness[owner])
+            vectors = vectors + (self.dropout + 1.3 * newness[:, None]) * torch.randn_like(vectors)
+        embeddings, weights = self.grams.index_select(0, found), (found[slots] > 0) * sizes.rsqrt()
         bags = functional.embedding_bag(slots, embeddings, starts, mode="sum", per_sample_weights=weights)
-        return self.from_vector(vectors) + self.from_grams(bags), slots, embeddings, self.rarities[found]
+        states = self.from_vector(vectors) + self.from_grams(bags)
+        return Texts(states, directions, slots, embeddings, self.rarities[found])
 
 
 def vocabulary_of(sample: TextTable) -> tuple[Index, NDArray[np.float64]]:
@@ -73,7 +90,3 @@ def vocabulary_of(sample: TextTable) -> tuple[Index, NDArray[np.float64]]:
     common = np.sort(np.argsort(-counts, kind="stable")[: min(_MAX_VOCABULARY, int((counts >= _MIN_TEXTS).sum()))])
     counts = np.append(_MIN_TEXTS / 2, counts[common])
     return np.append(-1, hashes[common]), (1 - np.log(counts) / math.log(len(sample) + _MIN_TEXTS)).clip(0)
-
-
-def _drop(values: Tensor, share: float) -> Tensor:
-    return values * (torch.rand_like(values) >= share) / (1 - share)

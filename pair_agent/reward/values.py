@@ -35,7 +35,7 @@ class Features:
         self._mean = sample.mean(0)
         variances, axes = np.linalg.eigh((sample - self._mean).T @ (sample - self._mean) / len(sample))
         variances, axes = variances[::-1][:_COMPONENTS].clip(0), axes[:, ::-1][:, :_COMPONENTS]
-        self._axes = axes / np.sqrt(variances + 0.1 * variances.mean() + 1e-12)
+        self._axes = axes / np.sqrt(variances.mean() + 1e-12)  # not whitened: the main axes deserve less shrinking
 
     def chunks(self, dialogues: Index, with_action: bool) -> Iterator[tuple[Index, NDArray[np.float32]]]:
         """The actions of whole dialogues, and their features: (actions, features). The first feature is 1."""

@@ -1,0 +1,113 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from pair_agent import TrainConfig
+from pair_agent.demo import run_demo
+from pair_agent.envs.config import DemoConfig
+
+ROOT = Path(__file__).parents[2]
+ROW = {
+    "messages": [{"role": "user", "content": "I need a hotel in Oslo."}],
+    "candidates": ["Bye!", "For how many nights?"],
+}
+
+
+def write(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def test_simulate_build_train_and_rerank_follow_each_other(tmp_path, pair, tiny_encoder):
+    logs, triples, model = tmp_path / "logs.jsonl.gz", tmp_path / "triples.parquet", tmp_path / "model"
+    (recipe := tmp_path / "recipe.yaml").write_text(yaml.safe_dump({"encoder": tiny_encoder, "epochs": 9, "width": 32}))
+    assert pair("simulate", "-o", logs, "--dialogues", 40)[0] == 0
+    assert pair("build", logs, "-o", triples, "--encoder", tiny_encoder, "--estimator", "fqe")[0] == 0
+    assert pair("train", triples, "-o", model, "--config", recipe, "--epochs", 1)[0] == 0
+    assert pair("rerank", model, write(tmp_path / "in.jsonl", [ROW]), "-o", tmp_path / "out.jsonl", "--details")[0] == 0
+    [row] = read(tmp_path / "out.jsonl")
+    assert [details["score"] for details in row["details"]] == row["scores"]
+    assert TrainConfig.load(model / "settings.yaml") == TrainConfig(encoder=tiny_encoder, epochs=1, width=32)
+    assert "estimator: fqe" in (tmp_path / "triples.parquet.settings.yaml").read_text()
+
+
+def test_rows_come_back_in_order_with_their_fields(tmp_path, pair, model_folder):
+    extra = {"big": 2**80, "zero": "007", "nested": {"é": [None, 1.5]}, "date": "2024-01-02"}
+    rows = [ROW | extra | {"n": n, "candidates": ROW["candidates"][:: 1 if n % 2 else -1]} for n in range(600)]
+    assert pair("rerank", model_folder, write(tmp_path / "in.jsonl", rows), "-o", tmp_path / "out.jsonl")[0] == 0
+    for row, result in zip(rows, read(tmp_path / "out.jsonl"), strict=True):
+        assert result == row | {"scores": result["scores"], "best": row["n"] % 2}
+
+
+def test_a_fresh_process_without_network_gives_the_same_scores(model_folder, reranker, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    command = [Path(sys.executable).with_name("pair"), "rerank", model_folder, "-"]
+    printed = subprocess.run(command, input=json.dumps(ROW), capture_output=True, text=True, check=True).stdout
+    assert json.loads(printed)["scores"] == pytest.approx(reranker.score(**ROW), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ('{"messages": [', "JSON"),
+        ('{"messages": []}', "candidates"),
+        (json.dumps(ROW | {"candidates": []}), "no candidates"),
+    ],
+)
+def test_a_bad_row_names_file_line_and_cause_and_spoils_no_output(tmp_path, pair, model_folder, bad, cause):
+    (rows := tmp_path / "in.jsonl").write_text((json.dumps(ROW) + "\n") * 300 + bad + "\n")
+    (output := tmp_path / "out.jsonl").write_text("earlier")
+    status, printed = pair("rerank", model_folder, rows, "-o", output)
+    assert status == 1
+    assert "in.jsonl, line 301" in printed
+    assert cause in printed
+    assert output.read_text() == "earlier"
+    assert sorted(tmp_path.iterdir()) == [rows, output]
+
+
+@pytest.mark.parametrize(("command", "output"), [("build", "triples.jsonl"), ("train", "model")])
+def test_a_bad_log_record_leaves_no_output(tmp_path, pair, desk, command, output):
+    logs = write(tmp_path / "logs.jsonl", [*desk(3), {"reward": 1, "messages": [{"role": "user"}, 5]}])
+    status, printed = pair(command, logs, "-o", tmp_path / output)
+    assert status == 1
+    assert "logs.jsonl, line 4" in printed
+    assert list(tmp_path.iterdir()) == [logs]
+
+
+def test_an_output_never_replaces_the_logs(tmp_path, pair, desk):
+    logs = write(tmp_path / "logs.jsonl", desk(3))
+    assert "would replace the input" in pair("build", logs, "-o", logs)[1]
+    assert read(logs) == desk(3)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "cause"), [("epoch: 3", "no setting 'epoch'"), ("gamma: 7", "--gamma 7"), ("- a", "name: value")]
+)
+def test_a_bad_recipe_names_its_cause(tmp_path, pair, recipe, cause):
+    (tmp_path / "recipe.yaml").write_text(recipe)
+    status, printed = pair("train", "logs.jsonl", "-o", tmp_path / "model", "--config", tmp_path / "recipe.yaml")
+    assert status == 1
+    assert cause in printed
+
+
+def test_help_imports_no_heavy_library():
+    code = "import sys, pair_agent.cli.main; print({'torch', 'numpy', 'transformers', 'pyarrow'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+@pytest.mark.slow
+def test_the_demo_shows_a_question_losing_its_worth_and_a_gain_in_success(tmp_path):
+    demo = run_demo(DemoConfig(), tmp_path / "demo")
+    without, ours, _ = demo.success.values()
+    assert demo.after[0] < demo.before[0]
+    assert ours > without + 0.25
+    assert (tmp_path / "demo" / "model" / "pair.json").exists()
