@@ -25,7 +25,7 @@ class Losses(NamedTuple):
 
     @property
     def total(self) -> Tensor:
-        return self.fit + 16 * self.advantage + 0.3 * self.anchor + 0.5 * self.swap + self.answer
+        return self.fit + 16 * self.advantage + 0.3 * self.anchor + self.swap + self.answer
 
 
 def negatives_of(batch: Batch, device: torch.device) -> Tensor:

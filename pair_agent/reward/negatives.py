@@ -13,7 +13,7 @@ from pair_agent.dialogue import Dialogue, Message
 from pair_agent.reward.encoded import Turns
 from pair_agent.reward.texts import Index
 
-_MAX_SWAPS, _MAX_DIALOGUES = 3000, 5000
+_MAX_SWAPS, _MAX_DIALOGUES = 6000, 5000
 _VALUE = regex.compile(
     r'(?<="\s?:\s?\[?")[^"\\]{1,40}(?=")'  # a tool call's argument
     r"|(?<![A-Za-z\d_])[A-Za-z_]{0,20}\d\w{0,20}?(?:[:./-]\d+){0,3}(?![A-Za-z\d_])"  # a number, date, time or id

@@ -49,7 +49,9 @@ class Summary(NamedTuple):
         if self.trust is None:
             lines.append("Advantage: there were no outcomes to learn it from, so replies are ranked by fit.")
         elif self.trust == 0:
-            lines.append("Advantage: it did not hold up on held-out dialogues, so replies are ranked by fit alone.")
+            lines.append(
+                "Advantage: held-out dialogues did not bear it out, or were too few, so replies are ranked by fit alone."
+            )
         else:
             lines.append(
                 f"Advantage: it counts with weight {self.trust:.2f}, as far as it held up on held-out dialogues."

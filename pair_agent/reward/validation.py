@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from scipy.optimize import minimize
-from scipy.special import expit
+from scipy.special import expit, stdtrit
 
 from pair_agent.reward.advantages import Advantages
 from pair_agent.reward.calibration import Calibration
@@ -16,6 +16,9 @@ from pair_agent.reward.network import TurnWise
 from pair_agent.reward.novelty import Novelty
 from pair_agent.reward.sampler import Sampler
 from pair_agent.reward.texts import Index
+
+_FEWEST_CLUSTERS = 10
+"""With fewer held-out dialogues or groups, even the size of chance cannot be told."""
 
 
 @dataclass(frozen=True)
@@ -104,11 +107,15 @@ def platt(logged: Floats, others: Floats) -> tuple[float, float]:
 
 def trust_in(predictions: Floats, targets: Floats, clusters: Index) -> float:
     """The slope of held-out targets on predictions, shrunk to 0 as it comes within chance of 0."""
-    if len(np.unique(clusters)) < 3 or not np.ptp(predictions):
+    if len(np.unique(clusters)) < _FEWEST_CLUSTERS or not np.ptp(predictions):
         return 0.0
     x, y = predictions - predictions.mean(), targets - targets.mean()
     slope = x @ y / (x @ x)
     # Turns of one dialogue or group are not independent, so their errors are summed before they are squared.
     errors = np.bincount(np.unique(clusters, return_inverse=True)[1], x * (y - slope * x))
     variance = errors @ errors / (x @ x) ** 2 * len(errors) / (len(errors) - 1)
-    return float(min(slope, 1.5) * max(0, 1 - 2 * variance / slope**2)) if slope > 0 else 0.0
+    return (
+        float(min(slope, 1.5) * max(0, 1 - stdtrit(len(errors) - 1, 0.95) ** 2 * variance / slope**2))
+        if slope > 0
+        else 0.0
+    )
