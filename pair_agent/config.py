@@ -7,6 +7,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from pair_agent.errors import PairError
+from pair_agent.files import is_stream
 
 
 class Config(BaseModel):
@@ -32,13 +33,15 @@ class Config(BaseModel):
         return cls(**{str(name).replace("-", "_"): value for name, value in values.items()} | overrides)
 
     def save(self, path: Path) -> None:
-        """Write the resolved settings as a recipe that `--config` accepts."""
-        path.write_text(yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False), encoding="utf-8")
+        """Write the resolved settings as a recipe that `--config` accepts. Permission to overwrite is left out."""
+        path.write_text(
+            yaml.safe_dump(self.model_dump(mode="json", exclude={"overwrite"}), sort_keys=False), encoding="utf-8"
+        )
 
     def save_beside(self, output: Path) -> None:
         """Save them next to an output file, unless that went to a stream."""
-        if output.is_file():
-            self.save(output.with_name(f"{output.name}.settings.yaml"))
+        if not is_stream(output):
+            self.save(output.expanduser().with_name(f"{output.name}.settings.yaml"))
 
 
 def _explain(problem: Any) -> str:

@@ -4,41 +4,56 @@ import gzip
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from pair_agent.errors import PairError
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path at which to make a file or folder. It replaces `path` only if the block succeeds."""
-    if path.is_char_device() or path.is_fifo():  # such as /dev/stdout, which must not be replaced
+    """Yield a scratch path at which to make a file or folder. It takes `path`'s place only if the block succeeds.
+
+    A folder that exists stays, with whatever else it holds: it may be a mount point, or the working directory.
+    """
+    if is_stream(path):
         yield path
         return
-    path = path.resolve()
+    path = path.expanduser().resolve()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{path.name}.", dir=path.parent))
+        scratch = Path(tempfile.mkdtemp(prefix=f".{path.name}.", dir=path if path.is_dir() else path.parent))
     except OSError as error:
         raise PairError(f"Cannot write {path}: {error.strerror}") from None
     try:
-        draft = scratch / path.name
-        yield draft
+        yield (draft := scratch / path.name)
         if draft.is_dir() and path.is_dir():
-            path.rename(scratch / f"{path.name}.old")
-        draft.replace(path)
+            for entry in sorted(draft.iterdir()):
+                if (path / entry.name).is_dir():
+                    (path / entry.name).rename(scratch / f"{entry.name}.old")
+                entry.replace(path / entry.name)
+        else:
+            if path.is_file():
+                shutil.copymode(path, draft)  # a file that was kept private stays so
+            draft.replace(path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def is_stream(path: Path) -> bool:
+    """Whether a path names something that can be written to, but never replaced."""
+    return (
+        str(path) in ("-", "/dev/stdout") or path.parent == Path("/dev/fd") or path.is_char_device() or path.is_fifo()
+    )
+
+
 @contextmanager
-def lines_to(output: str | Path) -> Iterator[IO[bytes] | Any]:
+def lines_to(output: str | Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
     """A binary file for JSON Lines, written atomically: gzipped if its name says so, or standard output for "-"."""
     path = Path(output)
-    if str(output) == "-":
+    if str(path) == "-":
         yield sys.stdout.buffer
     elif path.is_dir():
         raise PairError(f"Cannot write {path}: it is a folder.")
@@ -47,13 +62,6 @@ def lines_to(output: str | Path) -> Iterator[IO[bytes] | Any]:
     else:
         with (
             atomic(path) as draft,
-            gzip.open(draft, "wb", 3) if path.suffix.lower() == ".gz" else draft.open("wb") as file,
+            gzip.open(draft, "ab", 3) if path.suffix.lower() == ".gz" else draft.open("ab") as file,
         ):
             yield file
-
-
-def check_distinct(output: Path, sources: Iterable[str | Path]) -> None:
-    """Refuse an output that would replace an input, or a folder that holds one."""
-    for source in sources:
-        if Path(source).exists() and Path(source).resolve().is_relative_to(output.resolve()):
-            raise PairError(f"Writing {output} would replace the input {source}. Choose another output.")

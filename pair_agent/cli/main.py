@@ -1,5 +1,6 @@
 """The entry point: the list of commands, and how errors reach the user."""
 
+import signal
 import sys
 
 import typer
@@ -20,6 +21,7 @@ def pair() -> None:
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that half-written outputs are removed
     try:
         app()
     except (PairError, OSError) as error:

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from pair_agent.cli.options import with_config
-from pair_agent.files import check_distinct
 from pair_agent.reward.config import BuildConfig, TrainConfig
 
 Sources = Annotated[list[str], typer.Argument(help="Files, folders, globs, a Hub dataset, or - for standard input.")]
@@ -19,10 +18,11 @@ def build(
     config: BuildConfig,
 ) -> None:
     """Turn logs into (prefix, action, advantage) triples, one for each agent turn."""
+    from pair_agent.logs.sources import check_not_a_source
     from pair_agent.reward.triples import build_triples, check_name
 
     check_name(output)
-    check_distinct(output, logs)
+    check_not_a_source(output, logs, config)
     triples = build_triples(logs, config)
     triples.write(output)
     config.save_beside(output)
@@ -38,7 +38,6 @@ def train(
     """Train a PAIR model on logs or triples."""
     from pair_agent.reward.train import train
 
-    check_distinct(output, logs)
     typer.echo(train(logs, output, config).describe())
     typer.echo(f"Saved the model in {output}. Next: pair rerank {output} IN.jsonl -o OUT.jsonl")
 

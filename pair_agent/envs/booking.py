@@ -28,6 +28,8 @@ class Booking:
     """One dialogue. Equal seeds give equal customers, so that agents can be compared in pairs."""
 
     def __init__(self, seed: int | str, domain: str = "both", unseen: bool = False) -> None:
+        if domain not in (*SLOTS, "both"):
+            raise PairError(f"The domain {domain!r} is not flights, hotels or both.")
         self.seed = seed
         self.unseen = unseen
         self._rng = random.Random(f"customer {seed}")

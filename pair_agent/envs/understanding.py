@@ -32,7 +32,7 @@ _VALUES = {
     },
 }
 
-_WHEN = r"\b(when|dates?|day)\b"
+_WHEN = r"\b(when(?! you are\b| you're\b)|dates?|day)\b"
 _HOW_MANY = rf"\b(how many|number of) (\w+ )?({_PEOPLE}|of you)|\b(passenger|guest|head) count|your (group|party)"
 _PLACE = r"\b(where|city|airport|town)\b"
 _QUESTIONS = {
@@ -54,8 +54,8 @@ _QUESTIONS = {
 _REQUEST = r"\?|\b(tell me|let me know|provide|give me|specify|i need|i'll need|share)\b"
 _CHECK = r"\?|\bconfirm"
 _ENDING = (
-    r"\b(bye|goodbye|farewell|take care|have a (nice|great|good) day|transfer|human agent|colleague|support line"
-    r"|specialist|representative|supervisor|someone else)\b"
+    r"\b(bye|goodbye|farewell|take care|have a (nice|great|good) day|transfer(ring)? you|human agent|colleague"
+    r"|support line|specialist|representative|supervisor|someone else)\b"
 )
 
 

@@ -39,6 +39,14 @@ def open_sources(sources: Any, options: LogOptions, notes: list[str]) -> Iterato
                 yield origin, scan_file(path, origin, options)
 
 
+def check_not_a_source(output: Path, sources: list[str], options: LogOptions) -> None:
+    """Refuse an output file that is one of the files to be read."""
+    files = [path for source in sources for path in _expand(source, options, []) if isinstance(path, Path)]
+    for file in filter(None, [*files, options.outcome_file]):
+        if str(output) != "-" and file.resolve() == output.expanduser().resolve():
+            raise PairError(f"Writing {output} would replace the input {file}. Choose another output.")
+
+
 def _is_record(item: Any) -> bool:
     return isinstance(item, Dialogue) or (isinstance(item, Mapping) and not _is_dataset_dict(item))
 
@@ -79,8 +87,10 @@ def _expand(name: str, options: LogOptions, notes: list[str]) -> list[Path | str
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """Hidden files, and the shadows that macOS leaves in archives, are left out."""
+    """Hidden files, the shadows that macOS leaves in archives, and models that were saved there, are left out."""
     found = sorted(Path(name) for name in glob.glob("**/*", root_dir=folder, recursive=True))  # noqa: PTH207
+    models = {file.parent for file in found if file.name == "pair.json"}
+    found = [file for file in found if models.isdisjoint(file.parents)]
     return [folder / file for file in found if "__MACOSX" not in file.parts and (folder / file).is_file()]
 
 

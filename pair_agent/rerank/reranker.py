@@ -47,7 +47,10 @@ class Reranker:
     def load(cls, folder: str | Path, device: str | None = None, cache_megabytes: float = 64) -> Self:
         """Open a folder that `pair train` wrote. It runs on a GPU if there is one, unless `device` says otherwise."""
         model = PairModel.load(Path(folder).expanduser())
-        return cls(model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")), cache_megabytes)
+        try:
+            return cls(model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")), cache_megabytes)
+        except (RuntimeError, AssertionError) as error:
+            raise PairError(f"Cannot use the device {device!r}: {error}") from None
 
     def score(self, messages: Sequence[Any], candidates: Sequence[Any]) -> list[float]:
         """Higher is better. `messages` is the conversation so far; a candidate is a string or an assistant message."""

@@ -38,16 +38,16 @@ def step_rewards(turns: Turns, config: BuildConfig) -> Floats:
     rewards, nothing = np.nan_to_num(trim(turns.rewards)), np.full(len(turns.actions), np.nan)
     if turns.logs.from_triples:
         return nothing
+    if len(known) and not np.ptp(known) and known[0] <= 0:
+        raise PairError(
+            f"Every dialogue with an outcome failed ({known[0]:g}), so nothing shows what a good reply is. Add "
+            "successful dialogues, or check --outcome-field and --outcome-map."
+        )
     if not np.ptp(rewards):
         if not len(known) and not config.expert:
             raise PairError(
                 "No dialogue has an outcome. Name its field with --outcome-field, or pass --expert to take the logs "
                 "as demonstrations."
-            )
-        if len(known) and not np.ptp(known) and known[0] <= 0:
-            raise PairError(
-                f"Every dialogue with an outcome failed ({known[0]:g}), so nothing shows what a good reply is. Add "
-                "successful dialogues, or check --outcome-field and --outcome-map."
             )
         if not len(known) or not np.ptp(known):
             cause = (

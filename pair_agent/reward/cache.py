@@ -19,6 +19,7 @@ class VectorCache:
 
     def __init__(self, encoder: TextEncoder, folder: Path | None) -> None:
         folder = folder or Path(os.environ.get("PAIR_CACHE") or platformdirs.user_cache_dir("pair_agent"))
+        folder = folder.expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         self._encoder, self._path = encoder, folder / f"vectors-{encoder.fingerprint()}.sqlite"
         self._path.touch(mode=0o600)  # a vector says much about its text

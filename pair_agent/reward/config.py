@@ -42,7 +42,7 @@ class TrainConfig(BuildConfig):
     """The most passes over the logs. By default 3 to 30, and fewer for larger logs."""
     patience: PositiveInt = 4
     """Stop after this many epochs without a better validation loss."""
-    batch_actions: int | None = Field(default=None, ge=2)
+    batch_actions: int | None = Field(default=None, ge=2, le=400)
     """About how many agent turns a step takes. They are each other's negatives. By default 48 to 128, by size."""
     learning_rate: PositiveFloat = 3e-3
     """The peak learning rate."""

@@ -1,5 +1,6 @@
 """A PAIR model, and its folder on disk: JSON and safetensors, with no pickle and no text from the logs."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -63,6 +64,8 @@ class PairModel:
             calibration=self.calibration,
         )
         (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        for weights in folder.rglob("*.safetensors"):  # written for their owner alone, which a server may not be
+            shutil.copymode(folder / MANIFEST, weights)
 
     @classmethod
     def load(cls, folder: Path) -> Self:

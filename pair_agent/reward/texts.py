@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
 from pair_agent.dialogue import Message
+from pair_agent.logs.values import encodable
 from pair_agent.reward.grams import Grams, grams_of
 
 Index = NDArray[np.int64]
@@ -23,7 +24,7 @@ class Text(NamedTuple):
 
     @classmethod
     def of(cls, message: Message) -> "Text":
-        return cls(message.role if message.role in ("tool", "system") else "message", message.text)
+        return cls(message.role if message.role in ("tool", "system") else "message", encodable(message.text))
 
     @property
     def key(self) -> bytes:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ import pyarrow as pa
 
 from pair_agent.dialogue import render_message
 from pair_agent.errors import PairError
-from pair_agent.files import atomic, lines_to
+from pair_agent.files import atomic, is_stream, lines_to
 from pair_agent.logs.corpus import Logs
 from pair_agent.logs.load import load_logs
 from pair_agent.progress import progress, say
@@ -32,6 +33,7 @@ _SCHEMA = pa.schema(
         "prefix": pa.string(),
         "action": pa.string(),
         "advantage": pa.float64(),
+        "group": pa.string(),
     }
 )
 _BATCH_CHARACTERS = 16_000_000
@@ -42,18 +44,24 @@ class Triples:
     logs: Logs
     advantages: Advantages
 
+    @cached_property
+    def _schema(self) -> pa.Schema:
+        """With `group` only if the logs have groups."""
+        grouped = any(dialogue.group for dialogue in self.logs)
+        return _SCHEMA if grouped else _SCHEMA.remove(_SCHEMA.get_field_index("group"))
+
     def __len__(self) -> int:
         return len(self.advantages.targets)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """One row for each agent turn. `turn` counts a dialogue's actions from 0."""
-        targets = iter(self.advantages.targets.tolist())
+        names, targets = self._schema.names, iter(self.advantages.targets.tolist())
         for dialogue, split in zip(self.logs, self.logs.splits.tolist(), strict=True):
             rendered = [render_message(message) for message in dialogue.messages]
             for turn, index in enumerate(dialogue.actions):
                 prefix, action, target = " ".join(rendered[:index]), dialogue.messages[index].text, next(targets)
-                row = (dialogue.id, turn, split, prefix, action, None if math.isnan(target) else target)
-                yield dict(zip(_SCHEMA.names, row, strict=True))
+                row = (dialogue.id, turn, split, prefix, action, None if math.isnan(target) else target, dialogue.group)
+                yield dict(zip(names, row, strict=False))
 
     def write(self, path: Path) -> None:
         """As JSON Lines, gzipped JSON Lines or Parquet, by the file's name."""
@@ -62,9 +70,9 @@ class Triples:
             if path.suffix.lower() == ".parquet":
                 from pyarrow.parquet import ParquetWriter
 
-                with atomic(path) as draft, ParquetWriter(draft, _SCHEMA, compression="zstd") as writer:
+                with atomic(path) as draft, ParquetWriter(draft, self._schema, compression="zstd") as writer:
                     for rows in self._batches():
-                        writer.write_batch(pa.RecordBatch.from_pylist(rows, _SCHEMA))
+                        writer.write_batch(pa.RecordBatch.from_pylist(rows, self._schema))
                         advance(len(rows))
             else:
                 with lines_to(path) as file:
@@ -76,7 +84,9 @@ class Triples:
         """`train`, `validation` and `test`, in memory."""
         from datasets import Dataset, DatasetDict
 
-        table = pa.Table.from_batches((pa.RecordBatch.from_pylist(rows, _SCHEMA) for rows in self._batches()), _SCHEMA)
+        table = pa.Table.from_batches(
+            (pa.RecordBatch.from_pylist(rows, self._schema) for rows in self._batches()), self._schema
+        )
         splits = table["split"].to_numpy()
         return DatasetDict({name: Dataset(table.filter(splits == name)) for name in ("train", "validation", "test")})
 
@@ -92,7 +102,7 @@ class Triples:
 
 
 def check_name(path: Path) -> None:
-    if str(path) != "-" and not path.name.lower().endswith((".jsonl", ".jsonl.gz", ".ndjson", ".parquet")):
+    if not is_stream(path) and not path.name.lower().endswith((".jsonl", ".jsonl.gz", ".ndjson", ".parquet")):
         raise PairError(f"Triples are written as .jsonl, .jsonl.gz or .parquet, and {path} is none of these.")
 
 

@@ -76,13 +76,17 @@ class Validation:
         surprises = advantages.surprises[self.actions]
         known = np.isfinite(surprises)
         clusters = turns.logs.clusters[turns.dialogue_of[self.actions[known]]].astype(np.int64)
+        dialogues = turns.dialogue_of[self.actions[known]]
+        if len(np.unique(clusters)) < _FEWEST_CLUSTERS and len(np.unique(dialogues)) >= 5 * _FEWEST_CLUSTERS:
+            clusters = dialogues  # a few large groups, such as customers, are no reason to ignore every outcome
+        trust = trust_in(self.advantage[known], surprises[known], clusters) if held_out else 0
         slope, intercept = platt(self.fit, self.other_fit)
         return Calibration(
             fit_slope=slope,
             fit_intercept=intercept,
             typical_fit=slope * np.median(self.fit) + intercept,
-            trust=trust_in(self.advantage[known], surprises[known], clusters) if held_out else 0,
-            advantage_mean=advantages.mean,
+            trust=trust,
+            advantage_mean=advantages.mean if trust else 0,
             advantage_scale=advantages.scale,
             novelty_mean=self.novelty.mean(),
             novelty_deviation=self.novelty.std() + 1e-2,

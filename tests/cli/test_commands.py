@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -85,7 +86,8 @@ def test_a_bad_log_record_leaves_no_output(tmp_path, pair, desk, command, output
 
 def test_an_output_never_replaces_the_logs(tmp_path, pair, desk):
     logs = write(tmp_path / "logs.jsonl", desk(3))
-    assert "would replace the input" in pair("build", logs, "-o", logs)[1]
+    for source in (logs, tmp_path, tmp_path / "*.jsonl"):
+        assert "would replace the input" in pair("build", source, "-o", logs)[1]
     assert read(logs) == desk(3)
 
 
@@ -111,3 +113,16 @@ def test_the_demo_shows_a_question_losing_its_worth_and_a_gain_in_success(tmp_pa
     assert demo.after[0] < demo.before[0]
     assert ours > without + 0.25
     assert (tmp_path / "demo" / "model" / "pair.json").exists()
+
+
+@pytest.mark.slow
+def test_the_readme_takes_a_newcomer_from_logs_to_better_replies(tmp_path, pair, monkeypatch, capsys):
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    (tmp_path / "data").symlink_to(ROOT / "data")
+    monkeypatch.chdir(tmp_path)
+    for command in re.findall(r"^pair (.*)", readme, re.MULTILINE):
+        assert pair(*command.split())[0] == 0
+    assert [row["best"] for row in read(tmp_path / "runs" / "ranked.jsonl")] == [1, 2]
+    exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
+    redundant, useful = json.loads(capsys.readouterr().out)
+    assert useful > redundant

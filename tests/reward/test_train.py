@@ -1,10 +1,11 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
 
-from pair_agent import PairError, Reranker, TrainConfig, build_triples, train
+from pair_agent import PairError, Reranker, TrainConfig, build_triples, load_logs, train
 from pair_agent.envs.agents import customers, oracle_choice, play, reranked_by
 from pair_agent.envs.config import SimulateConfig
 
@@ -56,7 +57,12 @@ def test_training_on_built_triples_equals_training_on_their_logs(tmp_path, desk,
 
 def test_a_users_own_triples_teach_a_preference_in_their_units(tmp_path, quick):
     rows = [
-        {"prefix": f"[User]: Parcel {number} is {state}.", "action": action, "advantage": 10 * (action == right)}
+        {
+            "prefix": f"[User]: Parcel {number} is {state}.",
+            "action": action,
+            "advantage": 10 * (action == right),
+            "split": "train",
+        }
         for number in range(150)
         for state, right in (("lost", "I will refund you."), ("late", "Please wait a day."))
         for action in ("I will refund you.", "Please wait a day.")
@@ -130,3 +136,22 @@ def test_a_model_of_a_later_format_asks_for_an_upgrade(tmp_path):
     (tmp_path / "pair.json").write_text('{"format_version": 99}')
     with pytest.raises(PairError, match="Upgrade"):
         Reranker.load(tmp_path)
+
+
+def test_a_model_can_be_saved_in_the_working_directory_or_among_its_logs(tmp_path, desk, quick, monkeypatch):
+    (tmp_path / "logs.json").write_text(json.dumps(desk(20)))
+    (tmp_path / "model").mkdir()
+    monkeypatch.chdir(tmp_path / "model")
+    train(tmp_path, ".", quick())
+    assert len(Reranker.load(".").score(ASKED, REPLIES)) == 3
+    assert len(load_logs(tmp_path)) == 20
+    assert len({path.stat().st_mode for path in (tmp_path / "model").rglob("*.*")}) == 1
+
+
+def test_a_model_of_format_1_still_gives_the_scores_that_it_gave(monkeypatch):
+    monkeypatch.setattr("pair_agent.reward.encoder.has_fast_bf16", lambda device: False)
+    folder = Path(__file__).with_name("format_1")
+    for row in map(json.loads, (folder / "expected.jsonl").read_text().splitlines()):
+        details = Reranker.load(folder).details(row["messages"], row["candidates"])
+        for ours, expected in zip(details, row["details"], strict=True):
+            assert ours == pytest.approx(expected, abs=0.005)

@@ -48,3 +48,9 @@ def test_triples_come_as_a_dataset_dict_split_by_whole_dialogues(desk):
     for split in ("train", "validation", "test"):
         assert dataset[split].to_list() == [row for row in triples if row["split"] == split] != []
     assert not set(dataset["train"]["dialogue_id"]) & set(dataset["test"]["dialogue_id"])
+
+
+def test_groups_survive_the_trip_through_a_file(tmp_path, desk):
+    triples = build_triples([row | {"group": f"g{number // 3}"} for number, row in enumerate(desk(30))], PLAIN)
+    triples.write(tmp_path / "triples.parquet")
+    assert list(build_triples(tmp_path / "triples.parquet").logs.clusters) == list(triples.logs.clusters)
