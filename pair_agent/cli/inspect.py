@@ -5,14 +5,14 @@ from typing import Annotated
 
 import typer
 
-from pair_agent.cli.options import with_config
+from pair_agent.cli.options import Sources, with_config
 from pair_agent.errors import PairError
 from pair_agent.logs.options import LogOptions
 
 
 @with_config
 def inspect(
-    logs: Annotated[list[str], typer.Argument(help="Files, folders, globs, a Hub dataset, or - for standard input.")],
+    logs: Sources,
     config: LogOptions,
     show: Annotated[str | None, typer.Option(metavar="ID", help="The dialogue to show, instead of the first.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the same as JSON.")] = False,

@@ -10,6 +10,8 @@ import typer
 
 from pair_agent.config import Config
 
+Sources = Annotated[list[str], typer.Argument(help="Files, folders, globs, a Hub dataset, or - for standard input.")]
+
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
 

@@ -5,10 +5,8 @@ from typing import Annotated
 
 import typer
 
-from pair_agent.cli.options import with_config
+from pair_agent.cli.options import Sources, with_config
 from pair_agent.reward.config import BuildConfig, TrainConfig
-
-Sources = Annotated[list[str], typer.Argument(help="Files, folders, globs, a Hub dataset, or - for standard input.")]
 
 
 @with_config

@@ -123,8 +123,5 @@ def _batch(jobs: list[_Job], table: TextTable) -> tuple[Batch, Index]:
     widest = max(len(job.candidates) for job in jobs)
     wanted = np.array([job.candidates + job.candidates[:1] * (widest - len(job.candidates)) for job in jobs])
     candidates, choices = np.unique(wanted, return_inverse=True)
-    texts, local = np.unique(np.concatenate([rows, candidates]), return_inverse=True)
     ends = starts[owners] + np.array([len(job.rows) for job in jobs])
-    return Batch(
-        table.take(texts), starts, local[: len(rows)], roles, np.array(owners), ends, local[len(rows) :]
-    ), choices
+    return Batch(table, starts, rows, roles, np.array(owners), ends, candidates).compacted(), choices

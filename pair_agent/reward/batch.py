@@ -1,6 +1,6 @@
 """What the network takes: dialogues, the prefixes at which to stop in them, and candidates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -27,6 +27,12 @@ class Batch:
     """(P,) The first message that each prefix does not hold."""
     candidates: Index
     """(A,) The text of each candidate."""
+
+    def compacted(self) -> "Batch":
+        """The same, with a table of only the texts that it uses. The network works on every row of its table."""
+        texts, local = np.unique(np.concatenate([self.rows, self.candidates]), return_inverse=True)
+        rows, candidates = np.split(local, [len(self.rows)])
+        return replace(self, table=self.table.take(texts), rows=rows, candidates=candidates)
 
     @cached_property
     def dialogue_of(self) -> Index:

@@ -75,6 +75,7 @@ class Encoded:
     rows: Index
     """The row of each message's text."""
     extra_rows: Index
+    """The row of each text that is not from the logs."""
 
     def training_rows(self, most: int, rng: np.random.Generator) -> Index:
         """A sample of the distinct texts of the training split."""

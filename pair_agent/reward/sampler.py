@@ -68,8 +68,7 @@ class Sampler:
         swapped = np.flatnonzero(self._swap_of[actions] >= 0)
         swaps = self._swap_rows[self._swap_of[actions[swapped]]]
         candidates = np.concatenate([rows[ends], users, rng.choice(self._junk_rows, _JUNK_NEGATIVES), swaps])
-        texts, local = np.unique(np.concatenate([rows, candidates]), return_inverse=True)
-        batch = Batch(encoded.table.take(texts), starts, local[: len(rows)], roles, owner, ends, local[len(rows) :])
+        batch = Batch(encoded.table, starts, rows, roles, owner, ends, candidates).compacted()
         return Example(batch, actions, swapped)
 
     def _find_topics(self, count: int) -> Index:
