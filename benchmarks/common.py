@@ -4,21 +4,22 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import orjson
 
 from benchmarks.sgd_cases import Case, hit
-from pair_agent import Reranker
+
+Scorer = Callable[[Sequence[Case]], list[list[float]]]
 
 
 def train_timed(records: Iterable[dict[str, Any]], folder: Path, flags: Sequence[str], cache: bool) -> dict[str, float]:
     """Run `pair train` in a process of its own, with an empty cache unless `cache`. The model is folder/model."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "logs.jsonl").write_bytes(b"".join(orjson.dumps(record) + b"\n" for record in records))
-    command = [Path(sys.executable).with_name("pair"), "train", folder / "logs.jsonl", "-o", folder / "model", *flags]
+    command = [sys.executable, "-m", "pair_agent", "train", folder / "logs.jsonl", "-o", folder / "model", *flags]
     start = time.perf_counter()
     process = subprocess.Popen(command if cache else [*command, "--cache-dir", folder / "cache"], stdout=sys.stderr)
     _, status, usage = os.wait4(process.pid, 0)
@@ -31,6 +32,6 @@ def train_timed(records: Iterable[dict[str, Any]], folder: Path, flags: Sequence
     }
 
 
-def accuracy(reranker: Reranker, cases: Iterable[Case]) -> dict[str, float]:
-    hits = [hit(scores) for scores in reranker.score_many(cases)]
+def accuracy(score: Scorer, cases: Iterable[Case]) -> dict[str, float]:
+    hits = [hit(scores) for scores in score(list(cases))]
     return {"accuracy": round(sum(hits) / len(hits), 3), "cases": len(hits)}

@@ -47,7 +47,7 @@ def main() -> None:
         choosers = {"first": first_sample, "pair": reranked_by(reranker), "oracle": oracle_choice}
         success = {name: play(list(customers(test)), args.agent, choose, 5) for name, choose in choosers.items()}
         share = (success["pair"] - success["first"]) / (success["oracle"] - success["first"])
-        endings = accuracy(reranker, early_endings(test.model_copy(update={"dialogues": 300}), args.agent))
+        endings = accuracy(reranker.score_many, early_endings(test.model_copy(update={"dialogues": 300}), args.agent))
         print(json.dumps(result | success | {"share_of_gain": round(share, 3), "early_endings": endings}), flush=True)
 
 

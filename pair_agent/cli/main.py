@@ -5,12 +5,14 @@ import sys
 
 import typer
 
-from pair_agent.cli import grid, reward, simulation
+from pair_agent.cli import evaluate, finetune, grid, reward, serve, simulation
 from pair_agent.cli.inspect import inspect
 from pair_agent.errors import PairError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (simulation.demo, inspect, reward.build, reward.train, reward.rerank, simulation.simulate):
+    app.command()(command)
+for command in (*evaluate.COMMANDS, *serve.COMMANDS, *finetune.COMMANDS):
     app.command()(command)
 app.add_typer(grid.app, name="grid")
 
