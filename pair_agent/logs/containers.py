@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from pair_agent.errors import PairError
-from pair_agent.logs import limits, streams, tables, transcripts
+from pair_agent.logs import limits, store, streams, tables, transcripts
 from pair_agent.logs.json_files import scan_json
 from pair_agent.logs.options import DEFAULTS, LogOptions
 from pair_agent.logs.records import Bad, Origin, Record, Scan
@@ -27,7 +27,6 @@ _UNREAD = {
     b"\xfd7zXZ": "packed with xz. Unpack it, or pipe it in and pass -",
     b"BZh91AY": "packed with bzip2. Unpack it, or pipe it in and pass -",
     b"%PDF": "a PDF. Export the conversations as JSON, CSV or xlsx",
-    b"SQLite format": "a database. Export the table as CSV",
 }
 
 
@@ -54,6 +53,8 @@ def scan_file(path: str | Path, origin: Origin, options: LogOptions) -> Scan:
         with streams.open_bytes(path) as (head, stream):
             if head.startswith((b"PAR1", b"PK\x03\x04")):
                 yield from _scan_binary(path, head, stream, origin, options)
+            elif head.startswith(store.SQLITE):
+                yield from _scan_store(path, stream, origin)
             else:
                 yield from _scan_text(suffix_of(path), head, stream, origin, options)
     except PairError as error:
@@ -83,6 +84,16 @@ def _scan_binary(path: str | Path, head: bytes, stream: IO[bytes], origin: Origi
             raise
         except Exception as error:  # the libraries raise many types on a damaged file
             raise PairError(f"it is not a readable {origin.container} file ({printable(str(error)[:200])})") from None
+
+
+def _scan_store(path: str | Path, stream: IO[bytes], origin: Origin) -> Scan:
+    origin.container = "recorded conversations"
+    with tempfile.TemporaryDirectory() as scratch:
+        if str(path) == "-" or not (Path(path).is_file() and store.is_store(Path(path))):  # piped or gzipped
+            with (path := Path(scratch, "store")).open("wb") as copy:
+                shutil.copyfileobj(stream, copy)
+        for number, (name, arm, _, _, outcome, messages) in enumerate(store.rows_of(Path(path)), 1):
+            yield f"{origin.name}, row {number}", {"id": name, "arm": arm, "reward": outcome, "messages": messages}
 
 
 def _scan_text(suffix: str, head: bytes, stream: IO[bytes], origin: Origin, options: LogOptions) -> Scan:

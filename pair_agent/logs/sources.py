@@ -13,6 +13,7 @@ from pair_agent.errors import PairError
 from pair_agent.logs.containers import SUFFIXES, origin_of, scan_file, suffix_of
 from pair_agent.logs.options import SKIPPED_FILE, LogOptions
 from pair_agent.logs.records import Bad, Origin, Scan
+from pair_agent.logs.store import is_store
 from pair_agent.logs.values import listed, printable, shown
 
 Source = tuple[Origin, Scan]
@@ -68,7 +69,7 @@ def _expand(name: str, options: LogOptions, notes: list[str]) -> list[Path | str
         return [path]
     if not exists and not glob.has_magic(name):
         hub = _HUB_NAME.fullmatch(name)
-        if hub and (hub["scheme"] or not (suffix_of(name) in SUFFIXES or Path(hub["owner"]).exists())):
+        if hub and (hub["scheme"] or not (suffix_of(name) in (*SUFFIXES, ".sqlite", ".db") or Path(hub["owner"]).exists())):
             return [hub["name"]]
         raise PairError(f"There is no file or folder {shown(name) if len(name) > 500 else printable(name)}.")
     matches = [path] if exists else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
@@ -76,7 +77,7 @@ def _expand(name: str, options: LogOptions, notes: list[str]) -> list[Path | str
     ours = {file.resolve() for file in (options.outcome_file, options.skipped_file) if file}
     files = [file for file in files if file.name != SKIPPED_FILE.name and file.resolve() not in ours]
     files = [file for file in files if file.stem.lower() not in _NOT_LOGS and not file.name.startswith("~$")]
-    logs = [file for file in files if suffix_of(file) in SUFFIXES or file.suffix == ".gz"]
+    logs = [file for file in files if suffix_of(file) in SUFFIXES or file.suffix == ".gz" or is_store(file)]
     if not logs and not exists:  # a pattern such as part-* asks for its files whatever they are called
         logs = files
     if not logs:

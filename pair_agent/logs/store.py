@@ -1,0 +1,151 @@
+"""Recorded conversations, with their arms and outcomes, in one SQLite file."""
+
+import sqlite3
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import orjson
+
+from pair_agent.dialogue import Dialogue, Message
+from pair_agent.errors import PairError
+from pair_agent.logs import limits
+from pair_agent.logs.history import continued
+from pair_agent.logs.messages import parse_messages, to_openai
+
+Arm = Literal["reranked", "held_out"]
+
+FORMAT_VERSION = 1
+SQLITE = b"SQLite format 3\0"
+_APPLICATION = b"PAIR"
+_TABLE = """CREATE TABLE conversations (
+    id TEXT PRIMARY KEY, arm TEXT NOT NULL, holdout REAL NOT NULL, started REAL NOT NULL, outcome REAL,
+    messages TEXT NOT NULL
+)"""
+_PAGE = 64
+"""Conversations read at a time. Between pages, a running server can write."""
+
+
+class Recorded(NamedTuple):
+    dialogue: Dialogue
+    arm: Arm
+    holdout: float
+    """The share that was being held out when it began. Arms are comparable only where this is equal."""
+    started: float
+    """Unix time."""
+
+
+class Store:
+    """Threads and processes may share one. What a call wrote is on disk when it returns.
+
+    There is no write-ahead log, so a copy of the one file holds everything.
+    """
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            if not self.path.exists():
+                self.path.touch(mode=0o600)
+        except OSError as error:
+            raise PairError(f"Cannot write {self.path}: {error.strerror}") from None
+        with self._writing() as database:
+            if not self.path.stat().st_size:
+                database.execute(f"PRAGMA application_id = {int.from_bytes(_APPLICATION)}")
+                database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+                database.execute(_TABLE)
+            _check_format(database)
+
+    def arm(self, name: str) -> Arm | None:
+        """The arm in which a conversation began. None if it is new."""
+        with _named(self.path), _connect(self.path) as database:
+            row = database.execute("SELECT arm FROM conversations WHERE id = ?", (name,)).fetchone()
+        return row[0] if row else None
+
+    def add_turn(
+        self, name: str, history: Sequence[Message], reply: Message, arm: Arm = "reranked", holdout: float = 0
+    ) -> None:
+        """Record that `reply` answered `history`, which the client may have trimmed or edited since the last turn."""
+        with self._writing() as database:
+            row = (name, arm, holdout, time.time())
+            database.execute("INSERT OR IGNORE INTO conversations VALUES (?, ?, ?, ?, NULL, '[]')", row)
+            _continue(database, name, history, [reply])
+
+    def set_outcome(self, name: str, outcome: float, history: Sequence[Message] = ()) -> bool:
+        """Replace a conversation's outcome, and add what `history` has after the last reply. False if it is unknown."""
+        with self._writing() as database:
+            known = database.execute("UPDATE conversations SET outcome = ? WHERE id = ?", (outcome, name)).rowcount
+            if known and history:
+                _continue(database, name, history, [])
+        return bool(known)
+
+    @contextmanager
+    def _writing(self) -> Iterator[sqlite3.Connection]:
+        with _named(self.path), _connect(self.path) as database:
+            database.execute("BEGIN IMMEDIATE")
+            yield database
+            database.execute("COMMIT")
+
+
+def read_recorded(path: str | Path) -> Iterator[Recorded]:
+    """Every conversation of a store, oldest first. A server may be writing to it meanwhile."""
+    with _named(path):
+        for name, arm, holdout, started, outcome, messages in rows_of(Path(path).expanduser()):
+            yield Recorded(Dialogue(name, tuple(parse_messages(messages)), outcome), arm, holdout, started)
+
+
+def rows_of(path: Path) -> Iterator[tuple[str, Arm, float, float, float | None, str]]:
+    """The table's rows as they are. Errors do not name the file."""
+    with _connect(path) as database:
+        _check_format(database)
+        query = "SELECT rowid, id, arm, holdout, started, outcome, messages FROM conversations WHERE rowid > ?"
+        last = 0
+        while page := database.execute(f"{query} ORDER BY rowid LIMIT {_PAGE}", (last,)).fetchall():
+            last = page[-1][0]
+            yield from (row[1:] for row in page)
+
+
+def is_store(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            head = file.read(72)
+    except OSError:
+        return False
+    return head.startswith(SQLITE) and head[68:] == _APPLICATION
+
+
+def _continue(database: sqlite3.Connection, name: str, history: Sequence[Message], replies: list[Message]) -> None:
+    (stored,) = database.execute("SELECT messages FROM conversations WHERE id = ?", (name,)).fetchone()
+    known = parse_messages(orjson.loads(stored))
+    messages = continued(known, history) + replies
+    if replies or len(messages) >= len(known):  # feedback may come with a history that lacks the last reply
+        text = orjson.dumps([to_openai(message) for message in messages]).decode()
+        limits.check_dialogue(len(messages), len(text))
+        database.execute("UPDATE conversations SET messages = ? WHERE id = ?", (text, name))
+
+
+@contextmanager
+def _connect(path: Path) -> Iterator[sqlite3.Connection]:
+    """Even a reader asks to write, where it may, so that it can undo what a killed writer left half done."""
+    try:
+        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", 10, isolation_level=None, uri=True)) as db:
+            yield db
+    except sqlite3.Error as error:
+        raise PairError(str(error)) from None
+
+
+@contextmanager
+def _named(path: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except PairError as error:
+        raise PairError(f"Cannot use {path} as a store of conversations: {error}.") from None
+
+
+def _check_format(database: sqlite3.Connection) -> None:
+    if database.execute("PRAGMA application_id").fetchone()[0] != int.from_bytes(_APPLICATION):
+        raise PairError("it is a database that pair_agent did not record. To read its logs, export the table as CSV")
+    if (version := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT_VERSION:
+        raise PairError(f"it has store format {version}. Upgrade pair_agent to open it")
