@@ -26,6 +26,8 @@ class Advantages:
     mean: float = 0.0
     scale: float = 0.0
     """`mean + scale * target` is in outcome units. Zero if there are no targets."""
+    weights: Floats | None = None
+    """How much each target counts in the loss. None is all alike."""
 
 
 def step_rewards(turns: Turns, config: BuildConfig) -> Floats:
@@ -133,7 +135,7 @@ def _standardised(turns: Turns, advantages: Floats, surprises: Floats | None = N
     if not len(training) or not np.ptp(training):
         if turns.logs.from_triples:
             say("The training triples have no advantages that differ, so they teach the fit only.")
-        return Advantages(*np.full((2, len(advantages)), np.nan))
+        return Advantages(np.full(len(advantages), np.nan), np.full(len(advantages), np.nan))
     mean, scale = float(training.mean()), float(training.std())
     return Advantages(
         (advantages - mean) / scale, ((advantages if surprises is None else surprises) - mean) / scale, mean, scale

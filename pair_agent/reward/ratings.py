@@ -1,0 +1,99 @@
+"""Ratings of single turns, from the sheets of `pair review`, and how training learns from them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pair_agent.errors import PairError
+from pair_agent.logs import names
+from pair_agent.logs.containers import read_records
+from pair_agent.logs.records import Record
+from pair_agent.logs.values import listed, number, scalar, shown
+from pair_agent.progress import say
+from pair_agent.reward.advantages import Advantages
+from pair_agent.reward.encoded import Turns
+from pair_agent.reward.seen import turn_keys
+
+WORST, BEST = 1, 5
+_ID = re.compile(r"t1-([0-9a-f]{16})")
+_DEVIATIONS_A_POINT = 0.75
+_HEAVIEST = 8
+"""Ratings weigh as much in all as outcomes do, unless each would then outweigh this many unrated turns."""
+_ENOUGH_TO_CHECK = 30
+
+
+class Rating(NamedTuple):
+    value: float
+    at_random: bool
+    """Whether the turn was drawn at random, and not chosen."""
+
+
+def row_id(key: int) -> str:
+    """What ties a sheet's row to its turn, in any export of the logs. `t1` is the sheet's format version."""
+    return f"t1-{key:016x}"
+
+
+def read_ratings(paths: Iterable[Path]) -> dict[int, Rating]:
+    """By turn key. Rows without a rating are passed over, and a turn that was rated several times gets the mean."""
+    found: dict[int, list[Rating]] = defaultdict(list)
+    for path in paths:
+        rated = False
+        for where, row in read_records(path.expanduser()):
+            try:
+                if (value := number(cell := _cell(row, "rating"))) is None:
+                    continue
+                if not WORST <= value <= BEST:
+                    raise PairError(f"the rating {shown(cell)} is not from {WORST} to {BEST}")
+                if not (match := _ID.fullmatch(scalar(name := _cell(row, "id")).strip().lower())):
+                    raise PairError(f"the id {shown(name)} is not one that this version of `pair review` writes")
+                picked = scalar(row.get(names.first(row, ["picked"]) or ""))
+            except PairError as error:
+                raise PairError(f"{where}: {error}.") from None
+            found[int(match[1], 16)].append(Rating(value, names.fold(picked) == "random"))
+            rated = True
+        if not rated:
+            raise PairError(f"{path} has no ratings. Fill its `rating` column with {WORST} (bad) to {BEST} (good).")
+    return {key: Rating(fmean(r.value for r in rows), any(r.at_random for r in rows)) for key, rows in found.items()}
+
+
+def _cell(row: Record, name: str) -> Any:
+    if (key := names.first(row, [name])) is None:
+        raise PairError(f"there is no `{name}` column among {listed(row)}")
+    return row[key]
+
+
+def with_ratings(turns: Turns, advantages: Advantages, paths: Sequence[Path]) -> Advantages:
+    """The advantages, with each rated turn's rating in place of what its dialogue's outcome suggested."""
+    if not paths:
+        return advantages
+    ratings = read_ratings(paths)
+    keys = [key for dialogue in turns.logs for _, key in turn_keys(dialogue)]
+    values = np.array([ratings[key].value if key in ratings else np.nan for key in keys])
+    rated, splits = np.isfinite(values), turns.logs.splits[turns.dialogue_of]
+    if not rated.any():
+        raise PairError("None of the rated turns is in these logs. Train on the logs that the sheet was made from.")
+    counts = {split: int((rated & (splits == split)).sum()) for split in ("train", "validation", "test")}
+    absent = len(ratings.keys() - keys)
+    say(
+        f"Rated turns: {counts['train']:,} to learn from, {counts['validation']:,} to validate on, {counts['test']:,} "
+        f"kept for evaluation" + (f", and {absent:,} that are not in these logs." if absent else ".")
+    )
+    if not counts["train"]:
+        return advantages
+    values = (values - (WORST + BEST) / 2) * _DEVIATIONS_A_POINT
+    # A rating is far less noisy than an outcome, so enough of them are the better check of the advantage.
+    others = np.nan if counts["validation"] >= _ENOUGH_TO_CHECK else advantages.surprises
+    weight = np.clip((np.isfinite(advantages.targets) & ~rated).sum() / rated.sum(), 1, _HEAVIEST)
+    return replace(
+        advantages,
+        targets=np.where(rated, values, advantages.targets),
+        surprises=np.where(rated, values, others),
+        scale=advantages.scale or 1 / _DEVIATIONS_A_POINT,
+        weights=np.where(rated, weight, 1.0),
+    )
