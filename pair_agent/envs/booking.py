@@ -52,6 +52,10 @@ class Booking:
         return self.reactions["accept"] > 0
 
     @property
+    def measures(self) -> dict[str, float]:
+        return {"redundant_questions": self.reactions["asked_twice"], "wrong_confirmations": self.reactions["wrong"]}
+
+    @property
     def missing(self) -> list[str]:
         return [slot for slot in self.slots if slot not in self.told]
 
