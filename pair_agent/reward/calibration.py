@@ -1,5 +1,7 @@
 """From the network's raw outputs to numbers that mean the same for every prefix."""
 
+from typing import Any
+
 import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
@@ -9,7 +11,7 @@ _FIT_SLACK = 1.5
 """How far below that of a typical logged reply a fit logit may be before it costs much."""
 
 
-class Details(dict[str, float]):
+class Details(dict[str, Any]):
     """What the model makes of one candidate. It is a plain dict, whose keys are attributes too."""
 
     score: float
@@ -20,10 +22,14 @@ class Details(dict[str, float]):
     """From 0 to 1. Above 0.5, it is more like what the logs say here than what they say in similar dialogues."""
     uncertainty: float
     """From 0 to 1. Near 0.1 for text like the logs', and above 0.5 for text that is unlike them."""
+    labels: dict[str, dict[str, float]]
+    """Only for a model with label heads: the chance of each class of each label."""
+    vetoed: bool
+    """Only for such a model: whether a label rules the candidate out."""
 
     FIELDS = ("score", "advantage", "fit", "uncertainty")
 
-    def __getattr__(self, name: str) -> float:
+    def __getattr__(self, name: str) -> Any:
         if name not in self:
             raise AttributeError(name)
         return self[name]
