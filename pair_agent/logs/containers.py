@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
+import orjson
+
 from pair_agent.errors import PairError
 from pair_agent.logs import limits, store, streams, tables, transcripts
 from pair_agent.logs.json_files import scan_json
@@ -92,8 +94,9 @@ def _scan_store(path: str | Path, stream: IO[bytes], origin: Origin) -> Scan:
         if str(path) == "-" or not (Path(path).is_file() and store.is_store(Path(path))):  # piped or gzipped
             with (path := Path(scratch, "store")).open("wb") as copy:
                 shutil.copyfileobj(stream, copy)
-        for number, (name, arm, _, _, outcome, messages) in enumerate(store.rows_of(Path(path)), 1):
-            yield f"{origin.name}, row {number}", {"id": name, "arm": arm, "reward": outcome, "messages": messages}
+        for row in store.rows_of(Path(path)):
+            record = {name: row[name] for name in ("id", "arm", "outcome", "messages")}
+            yield f"{origin.name}, row {row['rowid']}", record | {"measures": orjson.loads(row["measures"])}
 
 
 def _scan_text(suffix: str, head: bytes, stream: IO[bytes], origin: Origin, options: LogOptions) -> Scan:

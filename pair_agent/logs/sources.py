@@ -69,7 +69,9 @@ def _expand(name: str, options: LogOptions, notes: list[str]) -> list[Path | str
         return [path]
     if not exists and not glob.has_magic(name):
         hub = _HUB_NAME.fullmatch(name)
-        if hub and (hub["scheme"] or not (suffix_of(name) in (*SUFFIXES, ".sqlite", ".db") or Path(hub["owner"]).exists())):
+        if hub and (
+            hub["scheme"] or not (suffix_of(name) in (*SUFFIXES, ".sqlite", ".db") or Path(hub["owner"]).exists())
+        ):
             return [hub["name"]]
         raise PairError(f"There is no file or folder {shown(name) if len(name) > 500 else printable(name)}.")
     matches = [path] if exists else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207

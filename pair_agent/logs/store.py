@@ -2,7 +2,7 @@
 
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -22,7 +22,7 @@ SQLITE = b"SQLite format 3\0"
 _APPLICATION = b"PAIR"
 _TABLE = """CREATE TABLE conversations (
     id TEXT PRIMARY KEY, arm TEXT NOT NULL, holdout REAL NOT NULL, started REAL NOT NULL, outcome REAL,
-    messages TEXT NOT NULL
+    measures TEXT NOT NULL, messages TEXT NOT NULL
 )"""
 _PAGE = 64
 """Conversations read at a time. Between pages, a running server can write."""
@@ -35,6 +35,8 @@ class Recorded(NamedTuple):
     """The share that was being held out when it began. Arms are comparable only where this is equal."""
     started: float
     """Unix time."""
+    measures: dict[str, float]
+    """Other numbers that came with the outcome, such as `satisfaction`."""
 
 
 class Store:
@@ -70,13 +72,21 @@ class Store:
         """Record that `reply` answered `history`, which the client may have trimmed or edited since the last turn."""
         with self._writing() as database:
             row = (name, arm, holdout, time.time())
-            database.execute("INSERT OR IGNORE INTO conversations VALUES (?, ?, ?, ?, NULL, '[]')", row)
+            database.execute("INSERT OR IGNORE INTO conversations VALUES (?, ?, ?, ?, NULL, '{}', '[]')", row)
             _continue(database, name, history, [reply])
 
-    def set_outcome(self, name: str, outcome: float, history: Sequence[Message] = ()) -> bool:
-        """Replace a conversation's outcome, and add what `history` has after the last reply. False if it is unknown."""
+    def set_outcome(
+        self,
+        name: str,
+        outcome: float | None,
+        history: Sequence[Message] = (),
+        measures: Mapping[str, float] | None = None,
+    ) -> bool:
+        """Set what is given, and add what `history` has after the last reply. False if the conversation is unknown."""
+        change = "outcome = coalesce(?, outcome), measures = json_patch(measures, ?)"
         with self._writing() as database:
-            known = database.execute("UPDATE conversations SET outcome = ? WHERE id = ?", (outcome, name)).rowcount
+            row = (outcome, orjson.dumps(measures or {}).decode(), name)
+            known = database.execute(f"UPDATE conversations SET {change} WHERE id = ?", row).rowcount
             if known and history:
                 _continue(database, name, history, [])
         return bool(known)
@@ -92,19 +102,20 @@ class Store:
 def read_recorded(path: str | Path) -> Iterator[Recorded]:
     """Every conversation of a store, oldest first. A server may be writing to it meanwhile."""
     with _named(path):
-        for name, arm, holdout, started, outcome, messages in rows_of(Path(path).expanduser()):
-            yield Recorded(Dialogue(name, tuple(parse_messages(messages)), outcome), arm, holdout, started)
+        for row in rows_of(Path(path).expanduser()):
+            dialogue = Dialogue(row["id"], tuple(parse_messages(row["messages"])), row["outcome"])
+            yield Recorded(dialogue, row["arm"], row["holdout"], row["started"], orjson.loads(row["measures"]))
 
 
-def rows_of(path: Path) -> Iterator[tuple[str, Arm, float, float, float | None, str]]:
+def rows_of(path: Path) -> Iterator[sqlite3.Row]:
     """The table's rows as they are. Errors do not name the file."""
     with _connect(path) as database:
         _check_format(database)
-        query = "SELECT rowid, id, arm, holdout, started, outcome, messages FROM conversations WHERE rowid > ?"
-        last = 0
-        while page := database.execute(f"{query} ORDER BY rowid LIMIT {_PAGE}", (last,)).fetchall():
-            last = page[-1][0]
-            yield from (row[1:] for row in page)
+        database.row_factory, last = sqlite3.Row, 0
+        query = "SELECT rowid, * FROM conversations WHERE rowid > ? ORDER BY rowid LIMIT ?"
+        while page := database.execute(query, (last, _PAGE)).fetchall():
+            last = page[-1]["rowid"]
+            yield from page
 
 
 def is_store(path: Path) -> bool:

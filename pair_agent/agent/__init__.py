@@ -1,0 +1,1 @@
+"""Candidate generators, and the agent that sends the best of N."""

@@ -1,0 +1,166 @@
+"""Candidates from a transformers model in this process."""
+
+import json
+import random
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from jinja2 import TemplateError
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from pair_agent.agent.generator import Draw, as_chat
+from pair_agent.agent.templates import for_template, read_reply
+from pair_agent.config import Config
+from pair_agent.errors import PairError
+from pair_agent.logs.records import Record
+
+_BATCH_ROWS, _BATCH_TOKENS = 64, 16_384
+"""Samples drawn at once, and their prompts' tokens: each token holds its keys and values in memory."""
+
+
+class Sampling(Config):
+    temperature: NonNegativeFloat = 1.0
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: NonNegativeInt = 0
+    max_tokens: PositiveInt = 256
+    seed: int | None = Field(default=None, ge=0, lt=2**63)
+    stop: str | list[str] | None = None
+    tools: list[Record] | None = None
+
+
+class LocalGenerator:
+    """Threads may share one, and take turns. A prompt is read once for all of its samples.
+
+    `model` is a Hub name or a folder, of a whole model or of a peft adapter. `preamble` goes before every
+    conversation. A `seed` here fixes the whole series of calls, and one given to a call fixes that call.
+    """
+
+    def __init__(
+        self,
+        model: str | Path,
+        adapter: str | Path | None = None,
+        device: str | None = None,
+        preamble: Sequence[Any] = (),
+        **options: Any,
+    ) -> None:
+        self.name, self._preamble = str(model), as_chat(preamble) if preamble else []
+        self._seeds = random.Random(Sampling(**options).seed)
+        self._options = options | {"seed": None}
+        self._lock = threading.Lock()
+        self.model, self.tokenizer = _load(model, adapter, device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        ends = self.model.generation_config.eos_token_id
+        self._ends = sorted({*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None})
+        self._pad = self._ends[0] if self._ends else 0
+        self._context: int = getattr(self.model.config.get_text_config(), "max_position_embeddings", 1 << 30)
+
+    def generate(self, messages: Sequence[Any], n: int = 1, **options: Any) -> Draw:
+        return self.generate_many([messages], n, **options)[0]
+
+    def generate_many(self, conversations: Sequence[Sequence[Any]], n: int = 1, **options: Any) -> list[Draw]:
+        """As `generate` on each conversation, but faster."""
+        if n < 1:
+            raise PairError(f"n must be at least 1, not {n}.")
+        sampling = Sampling(**self._options | options)
+        n = n if sampling.temperature else 1
+        draws = {}
+        with self._lock, torch.random.fork_rng(devices=[] if self.model.device.type == "cpu" else None):
+            torch.manual_seed(self._seeds.getrandbits(63) if sampling.seed is None else sampling.seed)
+            prompts = [self._prompt(messages, sampling) for messages in conversations]
+            waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+            while waiting:
+                size = max(1, min(_BATCH_ROWS, _BATCH_TOKENS // len(prompts[waiting[0]])) // n)
+                batch, waiting = waiting[:size], waiting[size:]
+                rows = self._sample([prompts[index] for index in batch], n, sampling)
+                for place, index in enumerate(batch):
+                    draws[index] = self._draw(prompts[index], rows[place * n : (place + 1) * n], sampling)
+        return [draws[index] for index in range(len(prompts))]
+
+    def _prompt(self, messages: Sequence[Any], sampling: Sampling) -> list[int]:
+        """Where the model's context is too short, the oldest exchanges go. The preamble and system prompt stay."""
+        chat = [for_template(message) for message in as_chat(messages)]
+        start = int(chat[0]["role"] == "system")
+        room = self._context - min(sampling.max_tokens, self._context // 4)
+        while True:
+            try:
+                ids = self.tokenizer.apply_chat_template(
+                    self._preamble + chat, tools=sampling.tools, add_generation_prompt=True, return_dict=False
+                )
+            except TemplateError as error:
+                raise PairError(f"The chat template of {self.name} refuses this conversation: {error}") from None
+            if len(ids) <= room:
+                return ids
+            if not (later := [index for index in range(start + 1, len(chat)) if chat[index]["role"] == "user"]):
+                raise PairError(f"The newest exchange makes {len(ids):,} tokens, and {self.name} takes {room:,}.")
+            # Far over the limit, drop many at once, as each try tokenises all that is left.
+            del chat[start : later[int(len(later) * (1 - room / len(ids)) / 2)]]
+
+    @torch.inference_mode()
+    def _sample(self, prompts: list[list[int]], n: int, sampling: Sampling) -> list[list[int]]:
+        """The new tokens of each prompt's `n` samples, padded at the end."""
+        width, device = max(map(len, prompts)), self.model.device
+        ids = torch.tensor([[self._pad] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
+        rows, cache = torch.arange(len(prompts), device=device).repeat_interleave(n), None
+        if n > 1 and width > 1:  # all but the last token, from which `generate` takes over
+            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, :-1]
+            cache = self.model.base_model(
+                input_ids=ids[:, :-1], attention_mask=mask[:, :-1], position_ids=positions, use_cache=True
+            ).past_key_values
+            cache.reorder_cache(rows)
+        chance = sampling.model_dump(include={"temperature", "top_p", "top_k"}) if sampling.temperature else {}
+        return self.model.generate(
+            ids[rows],
+            attention_mask=mask[rows],
+            cache=cache,
+            max_new_tokens=min(sampling.max_tokens, self._context - width),
+            do_sample=bool(chance),
+            eos_token_id=self._ends or None,
+            pad_token_id=self._pad,
+            stop_strings=sampling.stop or None,
+            tokenizer=self.tokenizer,
+            **chance,
+        )[:, width:].tolist()
+
+    def _draw(self, prompt: list[int], rows: list[list[int]], sampling: Sampling) -> Draw:
+        choices, written = [], 0
+        stops = [sampling.stop] if isinstance(sampling.stop, str) else sampling.stop or []
+        for index, row in enumerate(rows):
+            end = next((place + 1 for place, token in enumerate(row) if token in self._ends), 0)
+            row = row[: end or None]
+            message, reason = read_reply(self.tokenizer, prompt, row, sampling.tools), "stop" if end else "length"
+            for stop in stops:
+                if stop in (message["content"] or ""):
+                    message["content"], reason = message["content"].partition(stop)[0], "stop"
+            reason = "tool_calls" if "tool_calls" in message else reason
+            choices.append({"index": index, "message": message, "finish_reason": reason})
+            written += len(row)
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": written, "total_tokens": len(prompt) + written}
+        return Draw({"object": "chat.completion", "model": self.name, "choices": choices, "usage": usage})
+
+
+def _load(model: str | Path, adapter: str | Path | None, device: str) -> tuple[Any, Any]:
+    name, adapter = str(Path(model).expanduser()), adapter and str(Path(adapter).expanduser())
+    try:
+        if not adapter and (settings := Path(name, "adapter_config.json")).is_file():
+            name, adapter = json.loads(settings.read_bytes())["base_model_name_or_path"], name
+        has_own = adapter and Path(adapter, "tokenizer_config.json").is_file()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(adapter if has_own else name, trust_remote_code=False)
+        network: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32 if device == "cpu" else "auto", trust_remote_code=False
+        )
+        if adapter:
+            from peft import PeftModel  # seconds to import
+
+            network = PeftModel.from_pretrained(network, adapter).merge_and_unload()
+            if Path(adapter, "generation_config.json").is_file():
+                network.generation_config = transformers.GenerationConfig.from_pretrained(adapter)
+        network.to(device).eval()
+    except Exception as error:  # transformers, peft, the Hub client and safetensors each raise their own kinds
+        raise PairError(f"Cannot load the language model {str(model)!r}: {str(error).partition(chr(10))[0]}") from None
+    if not tokenizer.chat_template:
+        raise PairError(f"{model} has no chat template. Use an instruction-tuned model, or one that `pair sft` wrote.")
+    return network, tokenizer

@@ -1,0 +1,47 @@
+"""Between OpenAI's messages and what a local model's chat template takes and its sampler writes."""
+
+import json
+import re
+import uuid
+from contextlib import suppress
+from typing import Any
+
+from pair_agent.errors import PairError
+from pair_agent.logs.content import read_calls
+from pair_agent.logs.messages import parse_messages, to_openai
+from pair_agent.logs.records import Record
+
+_CALL = re.compile(r"<tool_call>\s*(\{.*?\})\s*</tool_call>", re.DOTALL)
+"""How Qwen, Hermes and SmolLM write a call."""
+
+
+def for_template(message: Record) -> Record:
+    """Templates want content as one string, and a call's arguments as an object."""
+    read = parse_messages([message])
+    if len(read) != 1:
+        raise PairError("A local model takes messages in OpenAI's form, with tool results as messages of their own.")
+    result = message | {"role": to_openai(read[0])["role"], "content": read[0].content}
+    calls = []
+    for given, call in zip(message.get("tool_calls") or (), read[0].tool_calls, strict=False):
+        function: Record = call._asdict()
+        with suppress(ValueError):
+            function["arguments"] = json.loads(call.arguments)
+        calls.append({"id": given.get("id"), "type": "function", "function": function})
+    result.pop("tool_calls", None)
+    return result | {"tool_calls": calls} if calls else result
+
+
+def read_reply(tokenizer: Any, prompt: list[int], reply: list[int], tools: list[Record] | None) -> Record:
+    """An assistant message. A malformed call stays as text: it is still what the model said."""
+    content, calls = tokenizer.decode(reply, skip_special_tokens=True).rpartition("</think>")[2], None
+    with suppress(ValueError, PairError):
+        if getattr(tokenizer, "response_template", None):
+            parsed = tokenizer.parse_response(reply, prefix=prompt, tools=tools)
+            content, calls = parsed.get("content") or "", read_calls(parsed.get("tool_calls"), padded=False)
+        elif tools:
+            written = [json.loads(call) for call in _CALL.findall(content)]
+            content, calls = _CALL.sub("", content), read_calls(written, padded=False)
+    if not calls:
+        return {"role": "assistant", "content": content.strip()}
+    named = [{"id": uuid.uuid4().hex[:9], "type": "function", "function": call._asdict()} for call in calls]
+    return {"role": "assistant", "content": content.strip() or None, "tool_calls": named}
