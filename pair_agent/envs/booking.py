@@ -42,6 +42,7 @@ class Booking:
         self.outdated: dict[str, str] = {}
         """The value that a changed detail had before."""
         self.patience: float = self._rng.randint(*PATIENCE)
+        self._first_patience = self.patience
         self.reactions: Counter[Reaction] = Counter()
         self.done = False
         details = self._rng.sample(self.slots, self._rng.choice([0, 1, 1, 2]))
@@ -53,7 +54,12 @@ class Booking:
 
     @property
     def measures(self) -> dict[str, float]:
-        return {"redundant_questions": self.reactions["asked_twice"], "wrong_confirmations": self.reactions["wrong"]}
+        """Satisfaction is the share of patience that is left, and 0 without a booking."""
+        return {
+            "satisfaction": self.success * self.patience / self._first_patience,
+            "redundant_questions": self.reactions["asked_twice"],
+            "wrong_confirmations": self.reactions["wrong"],
+        }
 
     @property
     def missing(self) -> list[str]:
