@@ -1,6 +1,7 @@
 """Outputs that appear whole or not at all."""
 
 import gzip
+import os
 import shutil
 import sys
 import tempfile
@@ -8,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
+
+import platformdirs
 
 from pair_agent.errors import PairError
 
@@ -40,6 +43,11 @@ def atomic(path: Path) -> Iterator[Path]:
             draft.replace(path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def cache_folder() -> Path:
+    """For what can be made again: $PAIR_CACHE, or the user's cache folder."""
+    return Path(os.environ.get("PAIR_CACHE") or platformdirs.user_cache_dir("pair_agent")).expanduser()
 
 
 def is_stream(path: Path) -> bool:
