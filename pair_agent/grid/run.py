@@ -12,12 +12,12 @@ from filelock import FileLock, Timeout
 
 from pair_agent.errors import PairError
 from pair_agent.files import atomic
-from pair_agent.grid import store
 from pair_agent.grid.config import GridConfig
 from pair_agent.grid.plots import plot
 from pair_agent.grid.policy import Policy
 from pair_agent.grid.trainer import Trainer
 from pair_agent.progress import console, progress
+from pair_agent.rl import store
 
 POLICY, CHECKPOINT = "policy.safetensors", "checkpoint.safetensors"
 SETTINGS, METRICS, PLOT, _LOCK = "settings.yaml", "metrics.jsonl", "training.png", ".lock"
