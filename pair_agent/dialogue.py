@@ -27,6 +27,8 @@ class Message(NamedTuple):
     """The advantage that a triples file gave this action."""
     context: bool = False
     """True for an agent message that a triples file shows only inside prefixes: it is not an action."""
+    labels: tuple[tuple[str, str], ...] = ()
+    """Names and classes that the logs give an agent message, such as ("skill", "refund")."""
 
     @property
     def text(self) -> str:

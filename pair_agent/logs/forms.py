@@ -33,7 +33,7 @@ def read_dialogue(record: Record, layout: Layout, reader: MessageReader) -> list
         raise PairError("the dialogue has no messages")
     if layout.system and isinstance(system := record[layout.system], str | list) and messages[0].role != "system":
         messages = _side("system", system, reader) + messages
-    return _with_rewards(messages, record, layout, reader.origin)
+    return _with_labels(_with_rewards(messages, record, layout, reader.origin), record, reader)
 
 
 def _exchange(record: Record, layout: Layout, reader: MessageReader) -> list[Message]:
@@ -55,18 +55,29 @@ def _side(role: Any, value: Any, reader: MessageReader) -> list[Message]:
 
 
 def _with_rewards(messages: list[Message], record: Record, layout: Layout, origin: Origin) -> list[Message]:
-    """Hand out a record's list of rewards, one for each agent turn or one for each message."""
-    if not layout.turn_reward or blank(rewards := unpacked(record[layout.turn_reward])):
-        return messages
-    rewards = rewards if isinstance(rewards, list) else [rewards]
-    actions = [index for index, message in enumerate(messages) if message.role == "agent"]
-    if len(rewards) == len(messages):
-        rewards = [rewards[index] for index in actions]
-    if len(rewards) != len(actions):
-        raise PairError(f"{shown(layout.turn_reward)} has {len(rewards)} rewards for {len(actions)} agent turns")
-    for index, reward in zip(actions, rewards, strict=True):
+    for index, reward in _handed_out(messages, record, layout.turn_reward, "rewards"):
         messages[index] = messages[index]._replace(reward=number(reward, origin.decimal_mark))
     return messages
+
+
+def _with_labels(messages: list[Message], record: Record, reader: MessageReader) -> list[Message]:
+    for name in reader.label_fields:
+        for index, label in _handed_out(messages, record, names.first(record, (), name), "labels"):
+            messages[index] = reader.labelled(messages[index], {name: label})
+    return messages
+
+
+def _handed_out(messages: list[Message], record: Record, key: str | None, what: str) -> list[tuple[int, Any]]:
+    """Each agent turn's index and value, from a record's list of one for each agent turn or one for each message."""
+    if not key or blank(values := unpacked(record[key])):
+        return []
+    values = values if isinstance(values, list) else [values]
+    actions = [index for index, message in enumerate(messages) if message.role == "agent"]
+    if len(values) == len(messages):
+        values = [values[index] for index in actions]
+    if len(values) != len(actions):
+        raise PairError(f"{shown(key)} has {len(values)} {what} for {len(actions)} agent turns")
+    return list(zip(actions, values, strict=True))
 
 
 class RowReader:
@@ -140,7 +151,8 @@ class RowReader:
         if blank(record[layout.body[0]]) and blank(record[layout.body[-1]]):  # it only reports on the dialogue
             return "", []
         if layout.form == "exchange":
-            return "", pack(_with_rewards(_exchange(record, layout, reader), record, layout, self._origin))
+            messages = _with_rewards(_exchange(record, layout, reader), record, layout, self._origin)
+            return "", pack(_with_labels(messages, record, reader))
         label, messages = reader.row(record)
         if reader.was_plain and messages:
             self._plain_roles[label] = messages[0].role

@@ -11,7 +11,7 @@ from pair_agent.logs.options import DEFAULTS, LogOptions
 from pair_agent.logs.records import Origin, Record
 from pair_agent.logs.roles import CALLERS, Roles
 from pair_agent.logs.transcripts import split_turns
-from pair_agent.logs.values import blank, clean, lifted, listed, number, scalar, shown, unpacked
+from pair_agent.logs.values import blank, clean, identifier, lifted, listed, number, scalar, shown, unpacked
 
 
 class _Shape(NamedTuple):
@@ -42,7 +42,8 @@ class MessageReader:
         self.roles = Roles(options, origin)
         self._fields = (options.role_field, options.text_field, options.turn_reward_field or "reward")
         self._row_fields = (options.role_field, options.text_field, options.turn_reward_field)
-        self._paths = [path for path in self._fields if path and "." in path]
+        self.label_fields = options.label_field
+        self._paths = [path for path in (*self._fields, *self.label_fields) if path and "." in path]
         self._last_shape: _Shape | None = None
         self.was_plain = False
         """Whether the last row was nothing but a role and a text."""
@@ -79,6 +80,17 @@ class MessageReader:
         """Read content whose speaker is known from its place in the record."""
         return [] if blank(content) else _messages(role, read_content(content, self.origin.padded), None)
 
+    def labelled(self, message: Message, fields: Record) -> Message:
+        """An agent message, with the labels that these fields give it. Classes ignore case."""
+        if message.role != "agent":
+            return message
+        fields = lifted(fields, self._paths)
+        values = {name: fields[key] for name in self.label_fields if (key := names.first(fields, (), name))}
+        if nested := [name for name, value in values.items() if isinstance(value, list | dict)]:
+            raise PairError(f"the label {shown(nested[0])} must be one value, not {shown(values[nested[0]])}")
+        labels = [(name, identifier(value).casefold()) for name, value in values.items() if not blank(value)]
+        return message._replace(labels=(*message.labels, *labels))
+
     def _read(self, raw: Any, fields: tuple[str | None, ...], out: list[Message]) -> str:
         """Append what one raw message holds to `out`, and return its speaker's label."""
         if type(raw) is not dict:
@@ -92,7 +104,7 @@ class MessageReader:
         shape = _shape(tuple(raw), *fields)
         if shape is not self._last_shape:
             self._remember(shape)
-        if shape.simple:
+        if shape.simple and not self.label_fields:
             label, text = raw[shape.roles[0]], raw[shape.texts[0]]
             if type(label) is str and type(text) is str and "call" not in label.lower():
                 if role := self.roles.of(label):
@@ -127,7 +139,8 @@ class MessageReader:
             content = read_content(value, padded)
         calls = tuple(call for key in shape.calls for call in read_calls(raw[key], padded))
         reward = number(raw[shape.reward], self.origin.decimal_mark) if shape.reward and role == "agent" else None
-        out += _messages(role, content._replace(calls=content.calls + calls), reward)
+        found = _messages(role, content._replace(calls=content.calls + calls), reward)
+        out += [self.labelled(message, raw) for message in found] if self.label_fields else found
         return label
 
     def _remember(self, shape: _Shape) -> None:
@@ -201,4 +214,4 @@ def to_openai(message: Message) -> Record:
         raw["tool_calls"] = [{"type": "function", "function": call._asdict()} for call in message.tool_calls]
     if message.reward is not None:
         raw["reward"] = message.reward
-    return raw
+    return dict(message.labels) | raw

@@ -59,6 +59,8 @@ class LogOptions(Config):
     """The sheet of the outcome file, which may be the logs' own workbook."""
     turn_reward_field: str | None = None
     """The field or column that holds a reward for each agent turn."""
+    label_field: list[str] = Field(default_factory=list)
+    """A field or column that puts agent turns in classes, such as `safe` or `skill`. The model learns to predict it."""
 
     file_encoding: str | None = None
     """The encoding of text files, such as cp1252. Detected if not given."""
@@ -85,7 +87,10 @@ class LogOptions(Config):
     """The share of dialogues held out for evaluation."""
 
     @field_validator(
-        "user_role", "agent_role", "staff_role", "system_role", "tool_role", "ignore_role", "outcome_map", mode="before"
+        *(f"{role}_role" for role in ("user", "agent", "staff", "system", "tool", "ignore")),
+        "outcome_map",
+        "label_field",
+        mode="before",
     )
     @classmethod
     def _split_lists(cls, value: Any) -> list[str]:

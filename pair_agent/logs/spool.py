@@ -50,7 +50,9 @@ def unpack(rows: Iterable[Sequence[Any]]) -> tuple[Message, ...]:
 
 
 def _unpack_in_full(role: Any, content: str, calls: list[list[str]], *rest: Any) -> Message:
-    return Message(role, content, tuple(ToolCall(*call) for call in calls), *rest)
+    *plain, labels = rest
+    message = Message(role, content, tuple(ToolCall(*call) for call in calls), *plain)
+    return message._replace(labels=tuple(map(tuple, labels))) if labels else message
 
 
 _PLAIN = Message("user", "")[2:]

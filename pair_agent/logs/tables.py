@@ -24,7 +24,7 @@ Rows = Iterator[tuple[int, Sequence[Any]]]
 
 def find_header(rows: Iterable[Sequence[Any]], options: LogOptions) -> tuple[int, int]:
     """The index of the row that names the columns, and how many of its names are known. Rows above are a title."""
-    flags = [value for name, value in options if name.endswith("_field") and value]
+    flags = [value for name, value in options if name.endswith("_field") and isinstance(value, str) and value]
     known = {names.fold(name) for name in (*names.COLUMNS, *flags, *(flag.split(".")[0] for flag in flags))}
     counts, widths = [], []
     for index, row in enumerate(rows):

@@ -28,6 +28,7 @@ class _Triple(NamedTuple):
     key: int
     """A hash of the dialogue's id and split, the prefix and the action."""
     advantage: float | None
+    labels: tuple[tuple[str, str], ...]
 
 
 class TripleChainer:
@@ -53,7 +54,7 @@ class TripleChainer:
             reader.origin.note("The triples have no `advantage` column, so they teach the fit only.")
         key = xxh3_64_intdigest(b"".join([orjson.dumps((name, group, split)), *pieces, _bytes(action)]))
         self._spool.append((where, name, group, split, packed + pack([action])))
-        self._triples.append(_Triple(len(packed) + 1, key, advantage))
+        self._triples.append(_Triple(len(packed) + 1, key, advantage, reader.labelled(action, record).labels))
 
     def _read_prefix(self, prefix: Any, reader: MessageReader) -> tuple[list[Any], list[bytes]]:
         """Packed messages and their bytes. Most prefixes extend the one before, and only the rest is parsed."""
@@ -101,7 +102,8 @@ class TripleChainer:
     def _marked(self, messages: Iterable[Message], taken: dict[int, int]) -> Iterator[Message]:
         for turn, message in enumerate(messages):
             if turn in taken:
-                yield message._replace(advantage=self._triples[taken[turn]].advantage)
+                triple = self._triples[taken[turn]]
+                yield message._replace(advantage=triple.advantage, labels=triple.labels)
             else:
                 yield message._replace(context=True) if message.role == "agent" else message
 
