@@ -33,9 +33,10 @@ class Config(BaseModel):
         return cls(**{str(name).replace("-", "_"): value for name, value in values.items()} | overrides)
 
     def save(self, path: Path) -> None:
-        """Write the resolved settings as a recipe that `--config` accepts. Permission to overwrite is left out."""
+        """Write the resolved settings as a recipe that `--config` accepts. `overwrite` and `resume` are left out."""
         path.write_text(
-            yaml.safe_dump(self.model_dump(mode="json", exclude={"overwrite"}), sort_keys=False), encoding="utf-8"
+            yaml.safe_dump(self.model_dump(mode="json", exclude={"overwrite", "resume"}), sort_keys=False),
+            encoding="utf-8",
         )
 
     def save_beside(self, output: Path) -> None:

@@ -13,6 +13,8 @@ from pair_agent.config import Config
 Sources = Annotated[list[str], typer.Argument(help="Files, folders, globs, a Hub dataset, or - for standard input.")]
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
+_ALIASES = {"start_from": "--from"}
+"""Flags that Python does not allow as a field's name."""
 
 
 def with_config(command: Callable[..., None]) -> Callable[..., None]:
@@ -42,6 +44,7 @@ def _flag(kind: type[Config], owner: Any, name: str) -> inspect.Parameter:
     field = kind.model_fields[name]
     default = field.get_default(call_default_factory=True)
     option = typer.Option(
+        *([alias, f"--{name.replace('_', '-')}"] if (alias := _ALIASES.get(name)) else []),
         help=field.description,
         show_default=False if default in (None, []) else str(default),
         rich_help_panel=owner.model_config.get("title"),

@@ -34,23 +34,31 @@ def train(
     config: TrainConfig,
 ) -> None:
     """Train a PAIR model on logs or triples."""
-    from pair_agent.reward.train import train
+    from pair_agent.processes import Team
+    from pair_agent.reward.train import train_with
 
-    typer.echo(train(logs, output, config).describe())
-    typer.echo(f"Saved the model in {output}. Next: pair rerank {output} IN.jsonl -o OUT.jsonl")
+    summary, _ = train_with(team := Team.launched(config.device), logs, output.expanduser(), config)
+    if team.leads:
+        typer.echo(summary.describe())
+        typer.echo(f"Saved the model in {output}. Next: pair rerank {output} IN.jsonl -o OUT.jsonl")
 
 
 def rerank(
-    model: Annotated[str, typer.Argument(help="A folder that `pair train` wrote.")],
+    model: Annotated[str, typer.Argument(help="A folder that `pair train` wrote, or its name on the Hub.")],
     rows: Annotated[str, typer.Argument(help='JSON Lines with "messages" and "candidates", or - for standard input.')],
     output: Annotated[Path, typer.Option("--output", "-o", help="A JSON Lines file, or - for standard output.")] = Path(
         "-"
     ),
     details: Annotated[bool, typer.Option("--details", help="Add each advantage, fit and uncertainty.")] = False,
+    device: Annotated[
+        str | None, typer.Option(help="Such as cpu or cuda:1. By default a GPU, if there is one.")
+    ] = None,
 ) -> None:
     """Score each row's candidates. Rows come back in order, with `scores` and `best` added."""
+    from pair_agent.processes import Team
+    from pair_agent.progress import say
     from pair_agent.rerank.jobs import rerank_file
     from pair_agent.rerank.reranker import Reranker
 
-    count = rerank_file(Reranker.load(model), rows, output, details)
-    typer.echo(f"Reranked {count:,} rows.", err=True)
+    team = Team.launched(device)
+    say(f"Reranked {rerank_file(Reranker.load(model, str(team.device)), rows, output, details, team):,} rows.")

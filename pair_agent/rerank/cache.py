@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pair_agent.reward.cache import VectorCache
 from pair_agent.reward.encoder import TextEncoder
 from pair_agent.reward.grams import Grams
 from pair_agent.reward.texts import Text, TextTable, Vectors
@@ -16,7 +17,7 @@ _ENTRY_BYTES = 450
 class TextCache:
     """Forgets the least recently used first. It is keyed by hash, and so keeps no text alive."""
 
-    def __init__(self, encoder: TextEncoder, megabytes: float) -> None:
+    def __init__(self, encoder: TextEncoder | VectorCache, megabytes: float) -> None:
         self._encoder, self._capacity = encoder, megabytes * 1e6
         self._entries: OrderedDict[bytes, tuple[Vectors, Grams]] = OrderedDict()
         self.bytes = 0

@@ -2,18 +2,21 @@
 
 import threading
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
 
 from pair_agent.dialogue import ROLES, Message
 from pair_agent.errors import PairError
 from pair_agent.logs.messages import parse_candidate, parse_messages
+from pair_agent.processes import Team
 from pair_agent.rerank.cache import TextCache
 from pair_agent.reward.batch import Batch
+from pair_agent.reward.cache import VectorCache
 from pair_agent.reward.calibration import Details
+from pair_agent.reward.folder import find_folder, load_model
 from pair_agent.reward.model import PairModel
 from pair_agent.reward.texts import Index, Text, TextTable, offsets_of
 
@@ -38,19 +41,21 @@ class Request(NamedTuple):
 class Reranker:
     """Threads may share one. Each message is encoded once, so a live conversation pays only for its new ones."""
 
-    def __init__(self, model: PairModel, cache_megabytes: float = 64) -> None:
+    folder: Path
+    """Where `load` found the model."""
+
+    def __init__(self, model: PairModel, cache_megabytes: float = 64, disk: VectorCache | None = None) -> None:
         self.model = model
-        self.cache = TextCache(model.encoder, cache_megabytes)
+        self.cache = TextCache(disk or model.encoder, cache_megabytes)
         self._lock = threading.Lock()
 
     @classmethod
     def load(cls, folder: str | Path, device: str | None = None, cache_megabytes: float = 64) -> Self:
-        """Open a folder that `pair train` wrote. It runs on a GPU if there is one, unless `device` says otherwise."""
-        model = PairModel.load(Path(folder).expanduser())
-        try:
-            return cls(model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")), cache_megabytes)
-        except (RuntimeError, AssertionError) as error:
-            raise PairError(f"Cannot use the device {device!r}: {error}") from None
+        """Open a model by folder or Hub name. It runs on a GPU if there is one, unless `device` says otherwise."""
+        place, found = Team.alone(device).device, find_folder(folder)
+        reranker = cls(load_model(found).to(place), cache_megabytes)
+        reranker.folder = found
+        return reranker
 
     def score(self, messages: Sequence[Any], candidates: Sequence[Any]) -> list[float]:
         """Higher is better. `messages` is the conversation so far; a candidate is a string or an assistant message."""
@@ -69,22 +74,25 @@ class Reranker:
         """As `details` on each request, but faster."""
         texts: dict[Text, int] = {}
 
-        def rows(messages: Iterable[Message]) -> list[int]:
-            return [texts.setdefault(Text.of(message), len(texts)) for message in messages]
+        def rows(some: Iterable[Text]) -> list[int]:
+            return [texts.setdefault(text, len(texts)) for text in some]
 
-        jobs = [_Job(rows(r.messages), [ROLES.index(m.role) for m in r.messages], rows(r.candidates)) for r in requests]
+        jobs = [
+            _Job(rows(map(Text.of, said)), [ROLES.index(m.role) for m in said], rows(map(self.model.text_of, offered)))
+            for said, offered in requests
+        ]
         results: list[list[Details]] = [[] for _ in jobs]
         if groups := _groups(jobs):
             with self._lock:
                 table = self.cache.table(list(texts))
+                if self.model.network.reads_tokens:
+                    table = replace(table, tokens=self.model.encoder.token_ids(list(texts)))
                 for group in groups:
-                    details = self.model.details(*_batch([jobs[index] for index in group], table)).tolist()
+                    details = self.model.details(*_batch([jobs[index] for index in group], table))
                     for index, row in zip(group, details, strict=True):
                         # By text, so that equal candidates tie exactly and the first of them wins.
                         by_text = dict(zip(jobs[index].candidates, row, strict=False))
-                        results[index] = [
-                            Details(zip(Details.FIELDS, by_text[text], strict=True)) for text in jobs[index].candidates
-                        ]
+                        results[index] = [Details(by_text[text]) for text in jobs[index].candidates]
         return results
 
 

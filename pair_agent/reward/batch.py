@@ -2,12 +2,20 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from pair_agent.dialogue import ROLES
 from pair_agent.reward.texts import Index, TextTable, owners
+
+
+def on(device: torch.device, array: NDArray[Any] | Tensor) -> Tensor:
+    """A copy that does not wait for the device to finish its work, as indexing by an array would."""
+    return torch.as_tensor(array).to(device, non_blocking=True)
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,12 @@ class Batch:
         texts, local = np.unique(np.concatenate([self.rows, self.candidates]), return_inverse=True)
         rows, candidates = np.split(local, [len(self.rows)])
         return replace(self, table=self.table.take(texts), rows=rows, candidates=candidates)
+
+    def apart(self) -> "Batch":
+        """As `compacted`, but candidates share no row with messages: theirs come last, from `candidates.min()`."""
+        (said, rows), (offered, candidates) = (np.unique(x, return_inverse=True) for x in (self.rows, self.candidates))
+        table = self.table.take(np.concatenate([said, offered]))
+        return replace(self, table=table, rows=rows, candidates=len(said) + candidates)
 
     @cached_property
     def dialogue_of(self) -> Index:

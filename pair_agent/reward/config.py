@@ -1,11 +1,24 @@
 """Settings of `pair build` and `pair train`."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 
-from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from pair_agent.logs.options import LogOptions
+
+Architecture = Literal["turn-wise", "flat", "cross"]
+Fusion = Literal["concat", "cross-attention"]
 
 
 class BuildConfig(LogOptions):
@@ -35,22 +48,106 @@ class BuildConfig(LogOptions):
     """Equal seeds give equal results. Splits do not depend on it."""
 
 
-class TrainConfig(BuildConfig):
+class _Model(BuildConfig):
+    model_config = ConfigDict(title="Model")
+
+    architecture: Architecture = "turn-wise"
+    """A message at a time; the history as one text in a dual encoder; or history and reply in one cross-encoder."""
+    fusion: Fusion = "concat"
+    """How prefix and reply meet in the advantage's head: side by side in an MLP, or also by attention."""
+    width: int = Field(default=256, ge=16)
+    """The size of the model's hidden states."""
+    history_tokens: int = Field(default=256, ge=16)
+    """How many of the newest tokens the flat and cross architectures read."""
+    tuning: Literal["frozen", "lora", "full"] | None = None
+    """What the encoder learns. By default nothing, but all of it in the flat and cross architectures."""
+    tuning_share: float | None = Field(default=None, gt=0, le=1)
+    """The last share of training in which the encoder learns. By default half for turn-wise, and all for the others."""
+    lora_rank: PositiveInt = 16
+    """The rank of LoRA's adapters. They are merged into the saved encoder."""
+    separate_encoders: bool = False
+    """Tune one encoder for prefixes, and another for replies."""
+    veto: list[str] = Field(default_factory=list)
+    """A class that rules a candidate out, such as skill=refund. By default safe=false; `none` for no veto."""
+    veto_threshold: float = Field(default=0.5, gt=0, lt=1)
+    """The chance of such a class above which a candidate is vetoed."""
+
+
+class _Data(_Model):
+    model_config = ConfigDict(title="Further data, and its order")
+
+    expert_logs: list[str] = Field(default_factory=list)
+    """Demonstrations to start from. The other logs then join them in a growing share."""
+    curriculum: bool = False
+    """Learn clearly good and bad turns, and easy negatives, first."""
+    template_damping: float = Field(default=0, ge=0, le=1)
+    """A reply whose template the logs have n times weighs n to the minus this. At 1, all templates weigh the same."""
+    ratings: list[Path] = Field(default_factory=list)
+    """A sheet of `pair review` with its ratings filled in."""
+    start_from: str | None = None
+    """A model to update, by folder or Hub name. Its architecture and encoder stay."""
+    ewc: NonNegativeFloat = 300
+    """How hard an update holds on to the weights that the earlier logs needed. 0 is not at all."""
+    replay: list[str] = Field(default_factory=list)
+    """Earlier logs to rehearse in an update."""
+    replay_ratio: PositiveFloat = 1
+    """Batches of those for each batch of the new logs."""
+
+
+class TrainConfig(_Data):
     model_config = ConfigDict(title="Training")
 
     epochs: PositiveInt | None = None
     """The most passes over the logs. By default 3 to 30, and fewer for larger logs."""
+    max_minutes: PositiveFloat | None = None
+    """Fit the run into about this time. Equal seeds then no longer give equal models."""
     patience: PositiveInt = 4
     """Stop after this many epochs without a better validation loss."""
     batch_actions: int | None = Field(default=None, ge=2, le=400)
-    """About how many agent turns a step takes. They are each other's negatives. By default 48 to 128, by size."""
+    """About how many agent turns a batch takes. They are each other's negatives. By default 48 to 128, by size."""
+    accumulate: PositiveInt = 1
+    """How many batches each process adds up for one step."""
     learning_rate: PositiveFloat = 3e-3
     """The peak learning rate."""
+    encoder_learning_rate: PositiveFloat | None = None
+    """The same for a tuned encoder. By default 1e-3 with LoRA, and 1e-4 without."""
+    loss: Literal["smooth-l1", "mse"] = "smooth-l1"
+    """The advantage's loss."""
     weight_decay: NonNegativeFloat = 0.05
     """Decoupled weight decay."""
     dropout: float = Field(default=0.15, ge=0, le=0.5)
     """The share of inputs and hidden units dropped in training."""
-    width: int = Field(default=256, ge=16)
-    """The size of the model's hidden states."""
+    device: str | None = None
+    """Such as cpu or cuda:1. By default a CUDA GPU, if there is one."""
+    precision: Literal["fp32", "bf16", "fp16"] | None = None
+    """Of the encoder's arithmetic; weights and heads stay fp32. By default bf16 where the hardware has it."""
+    tracker: list[str] = Field(default_factory=list)
+    """One of accelerate's trackers to send metrics to, such as tensorboard."""
+    description: str | None = None
+    """What the logs are, for the model card. By default the names of their files."""
+    checkpoint_seconds: NonNegativeFloat = 60
+    """The time between checkpoints."""
+    resume: bool = False
+    """Finish the run that this same command began, or start it if nothing was saved."""
     overwrite: bool = False
     """Replace the model that is already in the output folder."""
+
+    @field_validator("veto", "expert_logs", "ratings", "replay", "tracker", "start_from", mode="before")
+    @classmethod
+    def _take_one_or_paths(cls, value: Any, info: ValidationInfo) -> Any:
+        if info.field_name == "start_from":
+            return value and str(value)
+        return [str(item) for item in (value if isinstance(value, list | tuple) else [value]) if item is not None]
+
+    @model_validator(mode="after")
+    def _check_options(self) -> Self:
+        if self.architecture == "cross" and (self.separate_encoders or self.fusion != "concat"):
+            raise ValueError("A cross-encoder reads both texts at once: it takes no --separate-encoders or --fusion")
+        if self.separate_encoders and not self.start_from and self.tuning_for(self.architecture) == "frozen":
+            raise ValueError("Frozen encoders would stay equal: --separate-encoders needs --tuning lora or full")
+        if self.replay and not self.start_from:
+            raise ValueError("--replay is for an update with --from. To train on several logs, name them all")
+        return self
+
+    def tuning_for(self, architecture: Architecture) -> str:
+        return self.tuning or ("frozen" if architecture == "turn-wise" else "full")

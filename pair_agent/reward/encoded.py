@@ -17,7 +17,7 @@ from pair_agent.dialogue import ROLES, Message
 from pair_agent.logs.corpus import Logs
 from pair_agent.progress import progress, say
 from pair_agent.reward.cache import VectorCache
-from pair_agent.reward.texts import Index, Text, TextTable, offsets_of, owners, spans
+from pair_agent.reward.texts import Index, Text, TextTable, Tokens, offsets_of, owners, spans
 
 Floats = NDArray[np.float64]
 
@@ -83,7 +83,7 @@ class Encoded:
         return np.sort(rng.permutation(rows)[:most])
 
 
-def encode(turns: Turns, cache: VectorCache, extra: Iterable[Message] = ()) -> Encoded:
+def encode(turns: Turns, cache: VectorCache, extra: Iterable[Message] = (), with_tokens: bool = False) -> Encoded:
     """Encode each distinct text once: those of the logs, then those of `extra`."""
     known: dict[bytes, int] = {}
     rows, extra = array("q"), list(extra)
@@ -101,6 +101,8 @@ def encode(turns: Turns, cache: VectorCache, extra: Iterable[Message] = ()) -> E
                 yield text
 
     lengths, texts, done = array("q"), new_texts(), 0
+    tokens: list[Tokens] = []
+    before = cache.encoded
     with (
         tempfile.TemporaryFile() as vector_file,
         tempfile.TemporaryFile() as gram_file,
@@ -108,14 +110,16 @@ def encode(turns: Turns, cache: VectorCache, extra: Iterable[Message] = ()) -> E
     ):
         while block := list(islice(texts, _BLOCK)):
             vector_file.write(cache.vectors(block).data)
+            tokens += cache.encoder.token_ids(block) if with_tokens else []
             for text in block:
                 gram_file.write((grams := text.grams).data)
                 lengths.append(len(grams))
             advance(len(rows) - done)
             done = len(rows)
         vectors = _mapped(vector_file, np.float16).reshape(len(known), -1)
-        table = TextTable(vectors, _mapped(gram_file, np.int64), offsets_of(np.array(lengths)))
-    say(f"Encoded {cache.encoded:,} distinct messages, and found {len(known) - cache.encoded:,} in the cache.")
+        table = TextTable(vectors, _mapped(gram_file, np.int64), offsets_of(np.array(lengths)), tokens)
+    new = cache.encoded - before
+    say(f"Encoded {new:,} distinct messages, and found {len(known) - new:,} in the cache.")
     return Encoded(turns, table, *np.split(np.array(rows), [len(turns.roles)]))
 
 

@@ -3,17 +3,19 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import transformers
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 from torch import Tensor, nn
 from torch.nn import functional
 from xxhash import xxh3_64
 
 from pair_agent.errors import PairError
-from pair_agent.reward.texts import Kind, Text, Vectors
+from pair_agent.reward.batch import on
+from pair_agent.reward.texts import Kind, Text, Tokens, Vectors
 
 CHUNK_TOKENS = 128
 """Attention costs the square of a length, and sentence encoders were trained on short texts."""
@@ -21,6 +23,22 @@ _POOLING_VERSION = 1
 """Raise it with any change to how a text becomes a vector, or caches would serve the old ones."""
 _CHARACTERS_PER_TOKEN = 12
 """Above any tokenizer's average, so that a huge text can be cut before it is tokenised."""
+
+
+class Framed(NamedTuple):
+    ids: Tokens
+    second: int | None
+    """Where the second segment starts, if the backbone tells segments apart."""
+
+
+class States(NamedTuple):
+    rows: Tensor
+    """(B,) Which of the inputs these are."""
+    mask: Tensor
+    """(B, T) 0 for padding."""
+    first: Tensor
+    last: Tensor
+    """(B, T, size) After the first layer and the last."""
 
 
 class TextEncoder(nn.Module):
@@ -32,17 +50,24 @@ class TextEncoder(nn.Module):
     def __init__(self, backbone: Any, tokenizer: Any, budgets: dict[Kind, int]) -> None:
         super().__init__()
         self.backbone, self.tokenizer, self.budgets = backbone.eval().requires_grad_(False), tokenizer, budgets
+        self.action_backbone: Any = None
+        """A second one for candidates, where the two were tuned apart."""
+        self.precision: torch.dtype | None = None
         self.size: int = backbone.config.hidden_size
         # A private copy that is never reconfigured, so that threads can share it.
         self._tokens = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._tokens.no_truncation()
         self._tokens.no_padding()
         self._tokens.encode_special_tokens = True  # "[SEP]" in a message is only text
-        probe = self._tokens.encode("a")
-        inside = [index for index, special in enumerate(probe.special_tokens_mask) if not special]
-        self._before, self._after = probe.ids[: inside[0]], probe.ids[inside[-1] + 1 :]
-        positions = getattr(backbone.config, "max_position_embeddings", CHUNK_TOKENS) - 2  # RoBERTa reserves two
-        self._chunk = min(CHUNK_TOKENS, positions - len(self._before + self._after))
+        typed = getattr(backbone.config, "type_vocab_size", 0) > 1
+        self._frames = [_frame(self._tokens.encode("a", second), typed) for second in (None, "b")]
+        self.positions: int = getattr(backbone.config, "max_position_embeddings", 514) - 2  # RoBERTa reserves two
+        self._chunk = min(CHUNK_TOKENS, self.positions - sum(map(len, self._frames[0][0])))
+
+    @property
+    def compute_type(self) -> torch.dtype:
+        """The precision that was asked for, or else bf16 where the hardware has it."""
+        return self.precision or (torch.bfloat16 if has_fast_bf16(self.backbone.device) else torch.float32)
 
     @classmethod
     def load(cls, name: str | Path, budgets: dict[Kind, int], layers: int = 0, complete: bool = False) -> "TextEncoder":
@@ -66,57 +91,80 @@ class TextEncoder(nn.Module):
             raise PairError(f"The encoder {str(name)!r} lacks {len(missing)} weights, such as {min(missing)}.")
         return encoder
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, of_actions: bool = False) -> None:
         with _quiet():
-            self.backbone.save_pretrained(folder)
+            (self.action_backbone if of_actions else self.backbone).save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)
 
     def fingerprint(self) -> str:
         """A hash of all that decides a vector, so that a changed model under an old name cannot meet stale vectors."""
         digest = xxh3_64(repr((_POOLING_VERSION, self._tokens.to_str(), self.budgets, self._chunk)).encode())
-        for name, weight in self.backbone.state_dict().items():
+        if self.compute_type != torch.float32:
+            digest.update(str(self.compute_type).encode())
+        for name, weight in self.state_dict().items():
             if "pooler" not in name:  # unused, and random where the checkpoint has none
                 digest.update(weight.cpu().contiguous().numpy().data)
         return digest.hexdigest()
 
-    def token_ids(self, texts: Sequence[Text]) -> list[list[int]]:
-        budgets = [self.budgets[text.kind] for text in texts]
+    def token_ids(self, texts: Sequence[Text]) -> list[Tokens]:
+        budgets = [self.budgets["message" if text.kind == "action" else text.kind] for text in texts]
         strings = [text.string for text in texts]
         for index, (string, budget) in enumerate(zip(strings, budgets, strict=True)):
             if len(string) > 2 * (reach := budget * _CHARACTERS_PER_TOKEN // 2):
                 strings[index] = f"{string[:reach]} {string[-reach:]}"
-        rows = [row.ids for row in self._tokens.encode_batch_fast(strings, add_special_tokens=False)]
-        return [
-            ids if len(ids) <= budget else ids[: budget // 2] + ids[-(budget // 2) :]
-            for ids, budget in zip(rows, budgets, strict=True)
-        ]
+        rows = self._tokens.encode_batch_fast(strings, add_special_tokens=False)
+        return [both_ends(np.array(row.ids, np.int32), budget) for row, budget in zip(rows, budgets, strict=True)]
 
-    def forward(self, texts: Sequence[Text]) -> Tensor:
+    def framed(self, *parts: Tokens) -> Framed:
+        """One text or a pair, with the special tokens and segment types that the backbone knows."""
+        marks, types = self._frames[len(parts) - 1]
+        pieces = [marks[0], *(piece for pair in zip(parts, marks[1:], strict=True) for piece in pair)]
+        return Framed(np.concatenate(pieces), sum(map(len, pieces[:3])) if types else None)
+
+    def states(self, inputs: Sequence[Framed], of_actions: bool = False) -> Iterator[States]:
+        """Run the backbone, on batches of about equal length."""
+        backbone = self.action_backbone if of_actions and self.action_backbone else self.backbone
+        device, precision = backbone.device, self.compute_type
+        for batch in _by_length([len(row.ids) for row in inputs], 1024 if device.type == "cpu" else 32768):
+            rows = [inputs[index] for index in batch]
+            places = np.arange(len(rows[-1].ids))
+            mask = places < np.array([len(row.ids) for row in rows])[:, None]
+            ids = np.full(mask.shape, self.tokenizer.pad_token_id or 0)
+            ids[mask] = np.concatenate([row.ids for row in rows])
+            arrays = {"input_ids": ids, "attention_mask": mask.astype(int)}
+            if rows[0].second is not None:
+                arrays["token_type_ids"] = (places >= np.array([row.second for row in rows])[:, None]).astype(int)
+            tensors = {name: on(device, array) for name, array in arrays.items()}
+            with torch.autocast(device.type, precision, enabled=precision != torch.float32):
+                layers = backbone(**tensors, output_hidden_states=True).hidden_states
+            yield States(on(device, np.array(batch)), tensors["attention_mask"].float(), layers[1], layers[-1])
+
+    def forward(self, texts: Sequence[Tokens], of_actions: bool = False) -> Tensor:
         """(texts, size), in fp32."""
         chunks = [
-            (row, self._before + ids[start : start + self._chunk] + self._after)
-            for row, ids in enumerate(self.token_ids(texts))
+            (row, chunk)
+            for row, ids in enumerate(texts)
             for start in range(0, max(len(ids), 1), self._chunk)
+            if len((chunk := self.framed(ids[start : start + self._chunk])).ids)
         ]
-        device = self.backbone.device
-        sums = torch.zeros(len(texts), 2, self.size, device=device)
-        for batch in _by_length([chunk for chunk in chunks if chunk[1]], 1024 if device.type == "cpu" else 32768):
-            rows = torch.tensor([row for row, _ in batch], device=device)
-            lengths = torch.tensor([len(ids) for _, ids in batch], device=device)[:, None]
-            width, pad = len(batch[-1][1]), self.tokenizer.pad_token_id or 0
-            ids = torch.tensor([ids + [pad] * (width - len(ids)) for _, ids in batch], device=device)
-            mask = torch.arange(width, device=device) < lengths
-            with torch.autocast(device.type, torch.bfloat16, enabled=has_fast_bf16(device)):
-                states = self.backbone(
-                    input_ids=ids, attention_mask=mask.long(), output_hidden_states=True
-                ).hidden_states
-            sums.index_add_(0, rows, torch.cat([mask[:, None].float() @ states[layer].float() for layer in (1, -1)], 1))
+        sums = torch.zeros(len(texts), 2, self.size, device=self.backbone.device)
+        owners = on(sums.device, np.array([row for row, _ in chunks], int))
+        for rows, mask, *layers in self.states([chunk for _, chunk in chunks], of_actions):
+            sums.index_add_(0, owners[rows], torch.cat([mask[:, None] @ layer.float() for layer in layers], 1))
         return functional.layer_norm(sums, (self.size,)).mean(1)
 
     @torch.no_grad()
     def vectors(self, texts: Sequence[Text]) -> Vectors:
         """Rounded to fp16, as caches hold them, so that a cached vector equals a fresh one."""
-        return self(texts).half().cpu().numpy()
+        vectors, offered = np.empty((len(texts), self.size), np.float16), np.array([t.kind == "action" for t in texts])
+        for side in np.unique(offered):
+            rows = np.flatnonzero(offered == side).tolist()
+            vectors[rows] = self(self.token_ids([texts[row] for row in rows]), side).half().cpu().numpy()
+        return vectors
+
+
+def both_ends(ids: Tokens, budget: int) -> Tokens:
+    return ids if len(ids) <= budget else np.concatenate([ids[: budget // 2], ids[-(budget // 2) :]])
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -125,17 +173,29 @@ def has_fast_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-def _by_length(chunks: list[tuple[int, list[int]]], tokens: int) -> Iterator[list[tuple[int, list[int]]]]:
+def _frame(probe: Encoding, typed: bool) -> tuple[list[Tokens], bool]:
+    """The special tokens before, between and after a probe's texts, and whether its second text has another type."""
+    marks: list[list[int]] = [[] for _ in range(probe.n_sequences + 1)]
+    passed = 0
+    for token, sequence in zip(probe.ids, probe.sequence_ids, strict=True):
+        if sequence is None:
+            marks[passed].append(token)
+        else:
+            passed = sequence + 1
+    return [np.array(mark, np.int32) for mark in marks], typed and any(probe.type_ids)
+
+
+def _by_length(lengths: list[int], tokens: int) -> Iterator[list[int]]:
     """Batches of up to `tokens`, cut early where padding would cost more than another call."""
-    batch: list[tuple[int, list[int]]] = []
+    batch: list[int] = []
     real = 0
-    for chunk in sorted(chunks, key=lambda chunk: len(chunk[1])):
-        padded = len(batch) * len(chunk[1])
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        padded = len(batch) * lengths[index]
         if padded > tokens or padded - real > tokens // 16:
             yield batch
             batch, real = [], 0
-        batch.append(chunk)
-        real += len(chunk[1])
+        batch.append(index)
+        real += lengths[index]
     if batch:
         yield batch
 

@@ -39,16 +39,19 @@ def choose_encoder(logs: Sequence[Dialogue], config: BuildConfig) -> tuple[str, 
     def load(name: str) -> TextEncoder:
         return TextEncoder.load(name, budgets, layers)
 
-    picks = np.random.default_rng(0).permutation(len(logs))[:_SAMPLE]
-    sample = [_speech(logs[index]) for index in picks]
+    sample = _sample(logs)
     encoder = load(name := config.encoder or ENGLISH)
     reason = ""
     if not config.encoder and (share := foreign_share(sample, set(encoder.tokenizer.get_vocab()))) > _FOREIGN_DIALOGUES:
         encoder, reason = load(name := MULTILINGUAL), f", as {share:.0%} of the dialogues do not look English"
     say(f"Encoder: {name} ({encoder.backbone.config.num_hidden_layers} layers){reason}.")
+    check_readable(logs, encoder, name)
+    return name, encoder
 
-    rows = encoder.token_ids([Text("message", speech) for speech in sample])
-    unknown = sum(ids.count(encoder.tokenizer.unk_token_id) for ids in rows) / max(1, sum(map(len, rows)))
+
+def check_readable(logs: Sequence[Dialogue], encoder: TextEncoder, name: str) -> None:
+    rows = encoder.token_ids([Text("message", speech) for speech in _sample(logs)])
+    unknown = sum(int((ids == encoder.tokenizer.unk_token_id).sum()) for ids in rows) / max(1, sum(map(len, rows)))
     if unknown > _UNKNOWN_REFUSED:
         raise PairError(
             f"{unknown:.0%} of the logs' tokens are unknown to {name}. Pass an --encoder that knows their language"
@@ -56,7 +59,6 @@ def choose_encoder(logs: Sequence[Dialogue], config: BuildConfig) -> tuple[str, 
         )
     if unknown > _UNKNOWN_NOTED:
         say(f"{unknown:.1%} of the logs' tokens are unknown to this encoder.")
-    return name, encoder
 
 
 def foreign_share(speeches: Sequence[str], english: set[str]) -> float:
@@ -78,6 +80,10 @@ def _affordable_layers(logs: Sequence[Dialogue], budgets: dict[Kind, int]) -> in
         if size * _FEWEST_LAYERS > _LAYER_BYTES:
             break
     return max(_FEWEST_LAYERS, _LAYER_BYTES // size)
+
+
+def _sample(logs: Sequence[Dialogue]) -> list[str]:
+    return [_speech(logs[index]) for index in np.random.default_rng(0).permutation(len(logs))[:_SAMPLE]]
 
 
 def _speech(dialogue: Dialogue) -> str:

@@ -1,94 +1,94 @@
-"""A PAIR model, and its folder on disk: JSON and safetensors, with no pickle and no text from the logs."""
+"""A PAIR model: an encoder, a network of any architecture, and what makes their outputs into scores."""
 
-import shutil
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
-
-import orjson
+import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, ValidationError
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
-from pair_agent.errors import PairError
-from pair_agent.reward.batch import Batch
-from pair_agent.reward.calibration import Calibration
+from pair_agent.dialogue import Message
+from pair_agent.reward.batch import Batch, on
+from pair_agent.reward.calibration import Calibration, Details
 from pair_agent.reward.encoder import TextEncoder
-from pair_agent.reward.network import TurnWise
+from pair_agent.reward.labels import Classes, LabelHeads
+from pair_agent.reward.networks.base import Design, Network, Output
+from pair_agent.reward.networks.flat import Cross, Flat
+from pair_agent.reward.networks.turn_wise import TurnWise
 from pair_agent.reward.novelty import Novelty
-from pair_agent.reward.texts import Index, Kind
+from pair_agent.reward.texts import Index, Text
 
-FORMAT_VERSION = 1
-MANIFEST, WEIGHTS, ENCODER = "pair.json", "pair.safetensors", "encoder"
+NETWORKS: dict[str, type[TurnWise | Flat | Cross]] = {"turn-wise": TurnWise, "flat": Flat, "cross": Cross}
+VETO_COST = 1000
+"""More than any two scores differ by."""
 
 
-class Manifest(BaseModel):
+class Veto(BaseModel):
+    """A candidate is ruled out when, for any label, these classes together are likelier than the threshold."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    format_version: int = FORMAT_VERSION
-    budgets: dict[Kind, int]
-    vocabulary_size: int
-    width: int
+    classes: Classes = {}
+    threshold: float = 0.5
+
+
+class PairModel(nn.Module):
     calibration: Calibration
+    """Set once it has been trained or loaded."""
 
+    def __init__(self, encoder: TextEncoder, design: Design, veto: Veto, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.encoder, self.design, self.veto = encoder, design, veto
+        self.network: Network = NETWORKS[design.architecture](design, encoder.size, dropout)
+        self.labels, self.novelty = LabelHeads(design, dropout), Novelty(encoder.size)
 
-@dataclass
-class PairModel:
-    encoder: TextEncoder
-    network: TurnWise
-    novelty: Novelty
-    calibration: Calibration
+    @property
+    def learned(self) -> nn.Module:
+        """All but the encoder."""
+        return nn.ModuleDict({"network": self.network, "labels": self.labels, "novelty": self.novelty})
 
-    @torch.no_grad()
-    def details(self, batch: Batch, choices: Index) -> Tensor:
-        """(P, K, 4) The fields of `Details` for the candidates that `choices`, (P, K), picks for each prefix."""
-        output = self.network(batch, choices)
-        fit = output.fit.gather(1, torch.as_tensor(choices, device=output.fit.device))
-        return self.calibration.apply(fit, output.advantage, self.novelty(batch, choices))
-
-    def to(self, device: torch.device | str) -> Self:
-        for part in (self.encoder, self.network, self.novelty):
-            part.to(device)
+    def train(self, mode: bool = True) -> "PairModel":
+        """The encoder never drops out: its vectors stay what they are in the cache, and tuning is faster."""
+        super().train(mode)
+        self.encoder.eval()
         return self
 
-    def save(self, folder: Path) -> None:
-        folder.mkdir(exist_ok=True)
-        self.encoder.save(folder / ENCODER)
-        save_file(_learned(self.network, self.novelty).state_dict(), folder / WEIGHTS)
-        manifest = Manifest(
-            budgets=self.encoder.budgets,
-            vocabulary_size=len(self.network.turns.vocabulary),
-            width=self.network.sequence.hidden_size,
-            calibration=self.calibration,
+    def text_of(self, candidate: Message) -> Text:
+        text = Text.of(candidate)
+        return text._replace(kind="action") if self.design.separate_encoders else text
+
+    def vectors_of(self, batch: Batch, afresh: bool = False) -> tuple[Batch, Tensor]:
+        """The table's vectors. While the encoder is tuned they are made `afresh`, each text once by each encoder."""
+        if not afresh:
+            return batch, on(self.encoder.backbone.device, batch.table.vectors).float()
+        if not self.design.separate_encoders:
+            return batch, self.encoder(batch.table.tokens)
+        batch = batch.apart()
+        tokens, first = batch.table.tokens, batch.candidates.min()
+        return batch, torch.cat([self.encoder(tokens[:first]), self.encoder(tokens[first:], of_actions=True)])
+
+    def forward(self, batch: Batch, choices: Index, vectors: Tensor) -> Output:
+        return self.network(batch, choices, self.encoder, vectors)
+
+    @torch.no_grad()
+    def details(self, batch: Batch, choices: Index) -> list[list[Details]]:
+        """For the candidates that `choices`, (P, K), picks for each prefix."""
+        batch, vectors = self.vectors_of(batch)
+        output = self(batch, choices, vectors)
+        fit = output.fit.gather(1, on(vectors.device, choices))
+        numbers = self.calibration.apply(fit, output.advantage, self.novelty(batch, choices, vectors)).tolist()
+        rows = [[Details(zip(Details.FIELDS, values, strict=True)) for values in row] for row in numbers]
+        if self.labels:
+            chances = [logits.softmax(-1).tolist() for logits in self.labels(output)]
+            for prefix, choice in np.ndindex(choices.shape):
+                self._label(rows[prefix][choice], [label[prefix][choice] for label in chances])
+        return rows
+
+    def _label(self, details: Details, chances: list[list[float]]) -> None:
+        labels = details["labels"] = {
+            name: dict(zip(classes, values, strict=True))
+            for (name, classes), values in zip(self.design.labels.items(), chances, strict=True)
+        }
+        details["vetoed"] = any(
+            sum(labels[name][value] for value in ruled_out) > self.veto.threshold
+            for name, ruled_out in self.veto.classes.items()
         )
-        (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
-        for weights in folder.rglob("*.safetensors"):  # written for their owner alone, which a server may not be
-            shutil.copymode(folder / MANIFEST, weights)
-
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        if not (folder / MANIFEST).is_file():
-            raise PairError(f"{folder} is not a PAIR model: it has no {MANIFEST}. `pair train` makes one.")
-        try:
-            fields = orjson.loads((folder / MANIFEST).read_bytes())
-            if fields["format_version"] > FORMAT_VERSION:
-                raise PairError(f"{folder} has model format {fields['format_version']}. Upgrade pair_agent to open it.")
-            manifest = Manifest(**fields)
-            if not (folder / ENCODER).is_dir():  # or its path would be looked up as a name on the Hub
-                raise FileNotFoundError(f"it has no {ENCODER} folder")
-            encoder = TextEncoder.load(folder / ENCODER, manifest.budgets, complete=True)
-            with torch.random.fork_rng(devices=[]):  # loading must not disturb the caller's random numbers
-                network, novelty = (
-                    TurnWise(encoder.size, manifest.vocabulary_size, manifest.width),
-                    Novelty(encoder.size),
-                )
-            _learned(network, novelty).load_state_dict(load_file(folder / WEIGHTS))
-        except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError, ValidationError) as error:
-            raise PairError(f"The model in {folder} is damaged: {' '.join(str(error).split())[:300]}") from None
-        return cls(encoder, network.eval(), novelty, manifest.calibration)
-
-
-def _learned(network: TurnWise, novelty: Novelty) -> nn.Module:
-    return nn.ModuleDict({"network": network, "novelty": novelty})
+        details["score"] -= VETO_COST * details["vetoed"]

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from pair_agent.reward.batch import Batch
-from pair_agent.reward.texts import Index, Vectors
+from pair_agent.reward.batch import Batch, on
+from pair_agent.reward.texts import Index
 
 
 class Novelty(nn.Module):
@@ -16,18 +16,21 @@ class Novelty(nn.Module):
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("whitener", torch.eye(size))
 
-    def adapt(self, vectors: Vectors) -> None:
-        sample = torch.from_numpy(vectors[:: 1 + len(vectors) // 20_000]).float()
-        self.mean.copy_(sample.mean(0))
-        centred = sample - sample.mean(0)
-        variances, axes = torch.linalg.eigh(centred.T @ centred / len(sample))
-        self.whitener.copy_(axes * (variances.clamp_min(0) + 0.05 * variances.mean() + 1e-6).rsqrt())
+    def adapt(self, sample: Tensor, kept: float = 0.0) -> None:
+        """Find (texts, size) familiar. What was familiar before keeps the share `kept` of the mixture."""
+        sample, before = sample.to(self.mean), torch.linalg.inv(self.whitener)
+        centred, shift = sample - sample.mean(0), sample.mean(0) - self.mean
+        covariance = centred.T @ centred / len(sample)
+        covariance.diagonal().add_(0.05 * covariance.diagonal().mean() + 1e-6)
+        covariance = covariance.lerp(before.T @ before, kept) + kept * (1 - kept) * shift.outer(shift)
+        variances, axes = torch.linalg.eigh(covariance)
+        self.mean.add_(shift, alpha=1 - kept)
+        self.whitener.copy_(axes * variances.clamp_min(1e-6).rsqrt())
 
-    def forward(self, batch: Batch, choices: Index) -> Tensor:
+    def forward(self, batch: Batch, choices: Index, vectors: Tensor) -> Tensor:
         """(P, K) The log distance of each chosen candidate, plus that of its prefix's newest message."""
-        vectors = torch.as_tensor(batch.table.vectors, device=self.mean.device).float()
         distances = ((vectors - self.mean) @ self.whitener).square().mean(1).log1p()
         candidates = batch.candidates[choices]
         newest, said = candidates.copy(), batch.ends > batch.starts[batch.dialogues]
         newest[said] = batch.rows[batch.ends[said] - 1, None]
-        return distances[torch.from_numpy(candidates)] + distances[torch.from_numpy(newest)]
+        return distances[on(vectors.device, candidates)] + distances[on(vectors.device, newest)]

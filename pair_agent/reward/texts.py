@@ -14,7 +14,9 @@ from pair_agent.reward.grams import Grams, grams_of
 
 Index = NDArray[np.int64]
 Vectors = NDArray[np.float16]
-Kind = Literal["message", "tool", "system"]
+Tokens = NDArray[np.int32]
+Kind = Literal["message", "tool", "system", "action"]
+"""`action` is a candidate, where the model has a separate encoder for those."""
 
 
 class Text(NamedTuple):
@@ -44,17 +46,25 @@ class TextTable:
     grams: Grams
     """Row i has grams[offsets[i] : offsets[i + 1]]."""
     offsets: Index
+    tokens: Sequence[Tokens] = ()
+    """Only where a network reads tokens, or the encoder is tuned."""
 
     @classmethod
     def of(cls, vectors: Vectors, grams: Sequence[Grams]) -> "TextTable":
         return cls(vectors, np.concatenate(grams), offsets_of([len(row) for row in grams]))
+
+    @classmethod
+    def joined(cls, tables: Sequence["TextTable"]) -> "TextTable":
+        vectors, grams, lengths = map(np.concatenate, zip(*((t.vectors, t.grams, np.diff(t.offsets)) for t in tables)))  # noqa: B905
+        return cls(vectors, grams, offsets_of(lengths), [row for table in tables for row in table.tokens])
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
     def take(self, rows: Index) -> "TextTable":
         entries, offsets = spans(self.offsets, rows)
-        return TextTable(self.vectors[rows], self.grams[entries], offsets)
+        tokens = [self.tokens[row] for row in rows] if self.tokens else ()
+        return TextTable(self.vectors[rows], self.grams[entries], offsets, tokens)
 
 
 def offsets_of(lengths: Sequence[int] | Index) -> Index:

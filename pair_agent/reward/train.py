@@ -1,118 +1,83 @@
 """`pair train`: from logs or triples to a model folder."""
 
+import time
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-import orjson
 import torch
-from accelerate import Accelerator
+from xxhash import xxh3_64
 
-from pair_agent.errors import PairError
-from pair_agent.files import atomic
+from pair_agent.logs.corpus import Logs
+from pair_agent.processes import Team
 from pair_agent.progress import say
-from pair_agent.reward.advantages import estimate, step_rewards
-from pair_agent.reward.cache import VectorCache
+from pair_agent.reward.advantages import step_rewards
 from pair_agent.reward.config import TrainConfig
-from pair_agent.reward.encoded import Turns, encode
-from pair_agent.reward.language import choose_encoder
-from pair_agent.reward.loop import Epoch, fit
-from pair_agent.reward.model import MANIFEST, PairModel
-from pair_agent.reward.negatives import Negatives
-from pair_agent.reward.network import TurnWise
-from pair_agent.reward.novelty import Novelty
-from pair_agent.reward.sampler import Sampler
+from pair_agent.reward.encoded import Turns
+from pair_agent.reward.folder import MANIFEST, save_model
+from pair_agent.reward.ratings import read_ratings
+from pair_agent.reward.seen import save_seen
+from pair_agent.reward.training.course import Purpose, Source
+from pair_agent.reward.training.importance import save_importance
+from pair_agent.reward.training.learn import Learned, learn
+from pair_agent.reward.training.metrics import tracker_classes
+from pair_agent.reward.training.summary import CARD, Summary, is_card, model_card, read_summary, write_summary
+from pair_agent.reward.training.update import Base
+from pair_agent.reward.training.workspace import Workspace, check_free, claimed
 from pair_agent.reward.triples import read_turns
-from pair_agent.reward.turn_encoder import vocabulary_of
-from pair_agent.reward.validation import Validation
 from pair_agent.reward.values import FOLDS
 
-_VALIDATION_DIALOGUES, _VALIDATION_BATCH_ACTIONS = 1000, 160
-_VOCABULARY_TEXTS = 150_000
+_NO_BEARING = {"overwrite", "resume", "checkpoint_seconds", "tracker", "description", "cache_dir", "skipped_file"}
+"""Settings that do not change what is learned, and so may change when a run is resumed."""
 
 
-class Summary(NamedTuple):
-    encoder: str
-    training_dialogues: int
-    validation_dialogues: int
-    selection: float | None
-    """How often a held-out logged reply fits better than nine other held-out replies. Chance is 0.1."""
-    trust: float | None
-    """How much of the advantage held up on held-out dialogues. None for demonstrations."""
+def train(sources: Any, output: str | Path, config: TrainConfig | None = None, alone: bool = False) -> Summary:
+    """Train on anything that `load_logs` reads, and write the model to the folder `output`.
 
-    def describe(self) -> str:
-        lines = []
-        if self.selection is not None:
-            lines.append(
-                f"Fit: on {self.validation_dialogues:,} held-out dialogues, the logged reply beats nine of their other "
-                f"replies {self.selection:.0%} of the time. Chance is 10%."
-            )
-        if self.trust is None:
-            lines.append("Advantage: there were no outcomes to learn it from, so replies are ranked by fit.")
-        elif self.trust == 0:
-            lines.append(
-                "Advantage: held-out dialogues were too few or did not bear it out, so replies are ranked by fit."
-            )
-        else:
-            lines.append(
-                f"Advantage: it counts with weight {self.trust:.2f}, as far as it held up on held-out dialogues."
-            )
-        return "\n".join(lines)
+    Under `accelerate launch` every process must call it, unless `alone` has one of them train by itself.
+    """
+    config = config or TrainConfig()
+    team = Team.alone(config.device) if alone else Team.launched(config.device)
+    return train_with(team, sources, Path(output).expanduser(), config)[0]
 
 
-def train(sources: Any, output: str | Path, config: TrainConfig | None = None) -> Summary:
-    """Train on anything that `load_logs` reads, and write the model to the folder `output`."""
-    config, output = config or TrainConfig(), Path(output).expanduser()
-    _check_free(output, config.overwrite)
-    with atomic(output) as draft:  # entered first, so that an output that cannot be written fails at once
-        model, summary, history = _learn(read_turns(sources, config), config)
-        model.to("cpu").save(draft)
-        config.save(draft / "settings.yaml")
-        report = summary._asdict() | {"epochs": [epoch._asdict() for epoch in history]}
-        (draft / "training.json").write_bytes(orjson.dumps(report, option=orjson.OPT_INDENT_2))
-        _check_free(output, config.overwrite)
-    return summary
+def train_with(team: Team, sources: Any, output: Path, config: TrainConfig) -> tuple[Summary, Logs]:
+    """As `train`, and also returns the logs that it read."""
+    started = time.monotonic()
+    team.check_all_can_read(sources)
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng([team.device] if team.device.type == "cuda" else []))
+        team.first(lambda: stack.enter_context(claimed(output)))  # first, so that a bad output fails at once
+        team.first(lambda: check_free(output, config.overwrite or config.resume))
+        tracker_classes(config.tracker)
+        ratings = read_ratings(config.ratings)
+        base = Base.load(config.start_from, config) if config.start_from else None
+        wanted: dict[Purpose, Any] = {"main": sources, "expert": config.expert_logs, "replay": config.replay}
+        read = [_read(purpose, given, config) for purpose, given in wanted.items() if purpose == "main" or given]
+        workspace = Workspace(output, _run_name(read, ratings, config, team), base.digest if base else "")
+        if config.resume and (summary := team.first(lambda: _finished(workspace, config))):
+            say("This run has already finished.")
+            return summary, read[0].turns.logs
+
+        learned = learn(read, base, config, team, workspace, started)
+        names = [learned.summary.trained_on, config.description or _names(sources)]
+        summary = learned.summary._replace(trained_on="; then ".join(dict.fromkeys(filter(None, names))))
+
+        def write(folder: Path) -> None:
+            _write(replace(learned, summary=summary), folder, workspace, config)
+            save_seen(folder, [source.turns.logs for source in read], base.folder if base else None)
+
+        team.first(lambda: workspace.publish(write))
+    return summary, read[0].turns.logs
 
 
-def _learn(turns: Turns, config: TrainConfig) -> tuple[PairModel, Summary, list[Epoch]]:
-    turns = _with_validation(turns)
-    rewards = step_rewards(turns, config)
-    accelerator = Accelerator(cpu=not torch.cuda.is_available())
-    if accelerator.num_processes > 1:
-        raise PairError("Training runs in one process. Start it as plain `pair train`.")
-    name, encoder = choose_encoder(turns.logs, config)
-    negatives, cache = Negatives.of(turns, config.seed), VectorCache(encoder.to(accelerator.device), config.cache_dir)
-    encoded = encode(turns, cache, negatives.junk + negatives.swaps)
-    advantages = estimate(turns, rewards, lambda: encoded, config)
-
-    torch.manual_seed(config.seed)
-    rng = np.random.default_rng(config.seed)
-    sample = encoded.table.take(encoded.training_rows(_VOCABULARY_TEXTS, rng))
-    hashes, rarities = vocabulary_of(sample)
-    network, novelty = TurnWise(encoder.size, len(hashes), config.width, config.dropout), Novelty(encoder.size)
-    network.turns.adapt(sample, hashes, rarities)
-    novelty.to(accelerator.device).adapt(sample.vectors)
-    del sample
-
-    training, held_out = turns.split("train"), turns.split("validation")
-    checked = rng.permutation(held_out if len(held_out) else training)
-    unlabelled = np.isnan(advantages.targets[turns.action_starts[checked + 1] - 1])
-    checked = np.sort(checked[np.argsort(unlabelled, kind="stable")][:_VALIDATION_DIALOGUES])
-    # Small logs need small steps, or an epoch would have too few of them.
-    size = config.batch_actions or int(np.clip(len(turns.actions) // 300, 48, 128))
-    sampler = Sampler(encoded, negatives, training, size, config.seed)
-    checker = Sampler(encoded, negatives, checked, _VALIDATION_BATCH_ACTIONS, config.seed)
-
-    def validate(network: TurnWise) -> Validation:
-        return Validation.of(network, novelty, checker, advantages.targets)
-
-    network, history = fit(network, sampler, advantages.targets, validate, config, accelerator)
-    validation = validate(network)
-    calibration = validation.calibration(turns, advantages, held_out=len(held_out) > 0)
-    selection = float(validation.selection.mean()) if len(held_out) and len(validation.selection) else None
-    summary = Summary(name, len(training), len(held_out), selection, calibration.trust if advantages.scale else None)
-    return PairModel(encoder, network, novelty, calibration), summary, history
+def _read(purpose: Purpose, sources: Any, config: TrainConfig) -> Source:
+    if purpose != "main":
+        say(f"The {purpose} logs:")
+        config = config.model_copy(update={"expert": True})
+    turns = _with_validation(read_turns(sources, config))
+    return Source(purpose, turns, step_rewards(turns, config))
 
 
 def _with_validation(turns: Turns) -> Turns:
@@ -130,10 +95,42 @@ def _with_validation(turns: Turns) -> Turns:
     return turns
 
 
-def _check_free(output: Path, overwrite: bool) -> None:
-    if not output.exists() or (output.is_dir() and not any(output.glob("[!.]*"))):
-        return
-    if not (output / MANIFEST).is_file():
-        raise PairError(f"{output} exists and is not a PAIR model. Choose a new or empty folder.")
-    if not overwrite:
-        raise PairError(f"{output} already holds a model. Choose another folder, or pass --overwrite.")
+def _run_name(sources: list[Source], ratings: Any, config: TrainConfig, team: Team) -> str:
+    """A hash of all that decides the model. Two processes make the steps that one does with `accumulate` 2."""
+    settings = config.model_dump(mode="json", exclude=_NO_BEARING) | {"accumulate": config.accumulate * team.size}
+    digest = xxh3_64(repr((settings, ratings)).encode())
+    for source in sources:
+        logs = source.turns.logs
+        for array in (logs.digests, logs.clusters, logs.splits.astype("U1"), source.rewards, source.turns.given):
+            digest.update(array.tobytes())
+        for dialogue in logs if config.label_field else ():
+            digest.update(repr([message.labels for message in dialogue.messages]).encode())
+    return digest.hexdigest()
+
+
+def _finished(workspace: Workspace, config: TrainConfig) -> Summary | None:
+    """The summary, if the model in the output is this run's own."""
+    if (workspace.output / MANIFEST).is_file():
+        summary, fields = read_summary(workspace.output)
+        if fields.get("run") == workspace.run:
+            return summary
+    if not workspace.has_checkpoint:  # or else it was begun with permission
+        check_free(workspace.output, config.overwrite)
+    return None
+
+
+def _names(sources: Any) -> str:
+    given = sources if isinstance(sources, list | tuple) else [sources]
+    names = [Path(source).name for source in given[:4] if isinstance(source, str | Path) and str(source) != "-"]
+    return ", ".join(filter(None, names[:3])) + (" and more" if names[3:] else "") or "logs without a name"
+
+
+def _write(learned: Learned, folder: Path, workspace: Workspace, config: TrainConfig) -> None:
+    save_model(model := learned.model.cpu(), folder)
+    save_importance(learned.importance, folder)
+    config.save(folder / "settings.yaml")
+    epochs = [row for row in learned.metrics if "training_loss" in row]
+    write_summary(learned.summary, folder, run=workspace.run, epochs=epochs)
+    if not (workspace.output / CARD).is_file() or is_card(workspace.output / CARD):  # a README of the user's own stays
+        card = model_card(learned.summary, model, config.tuning_for(model.design.architecture))
+        (folder / CARD).write_text(card, encoding="utf-8", errors="replace")

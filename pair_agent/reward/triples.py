@@ -1,7 +1,7 @@
 """(prefix, action, advantage) triples: built from logs, and rendered only as they are written."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -43,12 +43,14 @@ _BATCH_CHARACTERS = 16_000_000
 class Triples:
     logs: Logs
     advantages: Advantages
+    labels: Sequence[str] = ()
 
     @cached_property
     def _schema(self) -> pa.Schema:
-        """With `group` only if the logs have groups."""
+        """With `group` only if the logs have groups, and a column for each label."""
         grouped = any(dialogue.group for dialogue in self.logs)
-        return _SCHEMA if grouped else _SCHEMA.remove(_SCHEMA.get_field_index("group"))
+        schema = _SCHEMA if grouped else _SCHEMA.remove(_SCHEMA.get_field_index("group"))
+        return pa.schema([*schema, *(pa.field(name, pa.string()) for name in self.labels)])
 
     def __len__(self) -> int:
         return len(self.advantages.targets)
@@ -61,7 +63,8 @@ class Triples:
             for turn, index in enumerate(dialogue.actions):
                 prefix, action, target = " ".join(rendered[:index]), dialogue.messages[index].text, next(targets)
                 row = (dialogue.id, turn, split, prefix, action, None if math.isnan(target) else target, dialogue.group)
-                yield dict(zip(names, row, strict=False))
+                known = dict(dialogue.messages[index].labels) | dict(zip(_SCHEMA.names, row, strict=True))
+                yield {name: known.get(name) for name in names}
 
     def write(self, path: Path) -> None:
         """As JSON Lines, gzipped JSON Lines or Parquet, by the file's name."""
@@ -120,9 +123,11 @@ def read_turns(sources: Any, config: BuildConfig) -> Turns:
 def build_triples(sources: Any, config: BuildConfig | None = None) -> Triples:
     """Triples from anything that `load_logs` reads."""
     config = config or BuildConfig()
+    if taken := set(config.label_field) & set(_SCHEMA.names):
+        raise PairError(f"--label-field {taken.pop()!r} has the name of one of the triples' own columns.")
     turns = read_turns(sources, config)
 
     def encoded() -> Encoded:
         return encode(turns, VectorCache(choose_encoder(turns.logs, config)[1], config.cache_dir))
 
-    return Triples(turns.logs, estimate(turns, step_rewards(turns, config), encoded, config))
+    return Triples(turns.logs, estimate(turns, step_rewards(turns, config), encoded, config), config.label_field)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from pair_agent.reward.calibration import Calibration
-from pair_agent.reward.validation import platt, trust_in
+from pair_agent.reward.training.validation import platt, trust_in
 
 
 def test_platt_recovers_the_true_log_odds():

@@ -1,6 +1,6 @@
 import torch
 
-from pair_agent.reward.optimiser import Whitened
+from pair_agent.reward.training.optimiser import Whitened
 
 
 def test_whitening_solves_a_badly_conditioned_problem_sooner_than_adamw():

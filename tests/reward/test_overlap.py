@@ -5,7 +5,7 @@ import numpy as np
 from pair_agent.dialogue import ROLES
 from pair_agent.reward.batch import Batch
 from pair_agent.reward.grams import SHAPE_BITS, grams_of
-from pair_agent.reward.overlap import _places
+from pair_agent.reward.networks.overlap import _places
 from pair_agent.reward.texts import TextTable, offsets_of
 
 

@@ -105,7 +105,7 @@ def test_a_model_folder_holds_no_pickle_and_no_text_from_the_logs(tmp_path, desk
         row["messages"][0]["content"] += " My name is Zyxwell."
     train(logs, tmp_path / "model", quick())
     files = [path for path in (tmp_path / "model").rglob("*") if path.is_file()]
-    assert {path.suffix for path in files} <= {".json", ".safetensors", ".yaml"}
+    assert {path.suffix for path in files} <= {".json", ".jsonl", ".md", ".safetensors", ".yaml"}
     assert not any(b"zyxwell" in path.read_bytes().lower() for path in files)
     assert TrainConfig.load(tmp_path / "model" / "settings.yaml") == quick()
 

@@ -1,36 +1,29 @@
 """The turn-wise dual encoder. One pass over a dialogue gives all its prefixes, and each meets every candidate."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pair_agent.dialogue import ROLES
-from pair_agent.reward.batch import Batch
-from pair_agent.reward.overlap import MATCHES, PLACES, Overlap
-from pair_agent.reward.recall import RECALLS, Recall
+from pair_agent.reward.batch import Batch, on
+from pair_agent.reward.encoder import TextEncoder
+from pair_agent.reward.networks.attention import CrossAttention
+from pair_agent.reward.networks.base import Design, Network, Output
+from pair_agent.reward.networks.overlap import MATCHES, PLACES, Overlap
+from pair_agent.reward.networks.recall import RECALLS, Recall
+from pair_agent.reward.networks.turn_encoder import TurnEncoder
 from pair_agent.reward.texts import Index
-from pair_agent.reward.turn_encoder import TurnEncoder
 
 _SHARED, _FUSED = 128, 64
 """The sizes of the spaces in which prefixes and candidates meet, for the fit and for the advantage."""
 _EVIDENCE = MATCHES + RECALLS
 
 
-class Output(NamedTuple):
-    fit: Tensor
-    """(P, A) Logits, not yet calibrated."""
-    advantage: Tensor
-    """(P, K) For the chosen candidates, in the units of the targets."""
-    answers: Tensor
-    """(messages heard, A) Logits for: this message answers this candidate."""
-
-
-class TurnWise(nn.Module):
-    def __init__(self, vector_size: int, vocabulary_size: int, width: int, dropout: float = 0.0) -> None:
+class TurnWise(Network):
+    def __init__(self, design: Design, vector_size: int, dropout: float) -> None:
         super().__init__()
-        self.turns = TurnEncoder(vector_size, vocabulary_size, width, dropout)
+        width = design.width
+        self.turns = TurnEncoder(vector_size, design.vocabulary_size, width, dropout)
         self.role = nn.Parameter(torch.zeros(len(ROLES), width))
         # A system prompt has to earn its influence, so that one which never varied can be reworded safely.
         self.role_gain = nn.Parameter(torch.tensor([[float(role != "system")] for role in ROLES]))
@@ -49,10 +42,10 @@ class TurnWise(nn.Module):
         self.evidence_fusion = nn.Linear(_EVIDENCE + PLACES, _FUSED)
         nn.init.normal_(self.evidence_fusion.weight, std=0.4)  # or these few inputs are drowned out by the many
         self.fusion = nn.Sequential(nn.Linear(4 * _FUSED, _FUSED), nn.GELU(), nn.Dropout(dropout), nn.Linear(_FUSED, 1))
+        self.attention = CrossAttention(width, _FUSED) if design.fusion == "cross-attention" else None
 
-    def forward(self, batch: Batch, choices: Index) -> Output:
-        """`choices`, (P, K), picks for each prefix the candidates whose advantage is wanted."""
-        texts, roles = self.turns(batch.table), self._tensor(batch.roles)
+    def forward(self, batch: Batch, choices: Index, encoder: TextEncoder, vectors: Tensor) -> Output:
+        texts, roles = self.turns(batch.table, vectors), self._tensor(batch.roles)
         messages, actions = (
             texts.states.index_select(0, self._tensor(rows)) for rows in (batch.rows, batch.candidates)
         )
@@ -75,8 +68,12 @@ class TurnWise(nn.Module):
         pair = evidence[:, chosen, own].permute(1, 2, 0)
         pair = self.evidence_fusion(torch.cat([pair, attainable[chosen] - pair[..., :PLACES]], -1))
         prefix, action = self.prefix_fusion(prefixes)[:, None], self.action_fusion(actions)[chosen]
+        if self.attention:
+            places = np.arange(len(messages))
+            held = (places >= batch.starts[batch.dialogues, None]) & (places < batch.ends[:, None])
+            prefix = prefix + self.attention(actions[chosen], messages[None], on(messages.device, held))
         advantage = self.fusion(torch.cat([prefix * action, action, pair, pair * action], -1))[..., 0]
-        return Output(fit.T, advantage, answers)
+        return Output(fit.T, advantage, prefixes[:, None], actions[chosen], answers)
 
     def _prefixes(self, batch: Batch, messages: Tensor) -> Tensor:
         """(M, width) -> (P, width), from the recurrent state and the newest message."""
@@ -90,4 +87,4 @@ class TurnWise(nn.Module):
         return self.prefix(torch.cat([states.index_select(0, ends), padded.index_select(0, ends)], 1))
 
     def _tensor(self, indices: np.ndarray) -> Tensor:
-        return torch.as_tensor(indices, dtype=torch.long, device=self.role.device)
+        return on(self.role.device, indices.astype(np.int64))

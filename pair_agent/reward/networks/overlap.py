@@ -5,10 +5,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pair_agent.reward.batch import Batch
+from pair_agent.reward.batch import Batch, on
 from pair_agent.reward.grams import SHAPE_BITS, SHAPES, VALUE_SHAPES
+from pair_agent.reward.networks.turn_encoder import GRAM_SIZE, Texts
 from pair_agent.reward.texts import Index, owners, spans
-from pair_agent.reward.turn_encoder import GRAM_SIZE, Texts
 
 PLACES = 6
 """Since the agent last spoke; in its last turn; ever heard; ever spoken; anywhere; in the last three exchanges."""
@@ -16,6 +16,7 @@ _COPIES = 4
 """The first four places are also checked for a copy of the whole candidate, and the third for invented values."""
 MATCHES = PLACES + _COPIES + len(VALUE_SHAPES)
 _WIDTH = 32
+_IS_VALUE = np.array([np.isin(np.arange(SHAPES), kind) for kind in VALUE_SHAPES])
 
 
 class Overlap(nn.Module):
@@ -38,8 +39,8 @@ class Overlap(nn.Module):
         grams, owned_by = batch.table.grams[entries], owners(offsets)
         place_rows, places = _places(batch, grams >> SHAPE_BITS)
         arrays = (owned_by, grams % (1 << SHAPE_BITS), place_rows, offsets[:-1], 1 / np.diff(offsets)[owned_by])
-        owner, shapes, rows, starts, shares = (torch.as_tensor(x, device=actions.device) for x in arrays)
-        slots = texts.slots[entries]
+        owner, shapes, rows, starts, shares = (on(actions.device, array) for array in arrays)
+        slots = texts.slots[on(actions.device, entries)]
         rarity = texts.rarities[slots, None]
         hidden = self.gram(texts.embeddings).index_select(0, slots) + self.action(actions).index_select(0, owner)
         worth = self.worth(functional.gelu(hidden + self.shape(shapes) + self.rarity(3 * rarity))) * (0.2 + rarity)
@@ -47,12 +48,12 @@ class Overlap(nn.Module):
         def total(held: Tensor, weights: Tensor) -> Tensor:
             return functional.embedding_bag(rows, held, starts, mode="sum", per_sample_weights=weights.float())
 
-        held = [place.to(actions.device).float() for place in places]
+        held = [on(actions.device, place).float() for place in places]
         matches = [total(place, weights) for place, weights in zip(held, worth.T.contiguous(), strict=True)]
         copies = [total(place, shares).square().square() for place in held[:_COPIES]]
         # 0 if every value that a candidate names was heard, and soon near 1 if it makes some up.
         unheard = 1 - held[2]
-        invented = [1 - (-total(unheard, torch.isin(shapes, shapes.new_tensor(kind)))).exp() for kind in VALUE_SHAPES]
+        invented = [1 - (-total(unheard, kind)).exp() for kind in on(actions.device, _IS_VALUE)[:, shapes]]
         return torch.stack(matches + copies + invented), worth.new_zeros(len(actions), PLACES).index_add(
             0, owner, worth
         )

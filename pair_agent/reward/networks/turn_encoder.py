@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pair_agent.reward.batch import on
 from pair_agent.reward.grams import SHAPE_BITS
 from pair_agent.reward.texts import Index, TextTable, owners
 
@@ -64,14 +65,14 @@ class TurnEncoder(nn.Module):
         variety = (counts == 1).sum() / max(1, counts.sum())  # Good and Turing's chance that the next gram is new
         self.reworded = float(np.interp(variety, (0.04, 0.1), (0.5, 0.05)))
 
-    def forward(self, table: TextTable) -> Texts:
+    def forward(self, table: TextTable, vectors: Tensor) -> Texts:
         vocabulary, owned_by = self.vocabulary.cpu().numpy(), owners(table.offsets)
         hashes, inverse = np.unique(np.append(-1, table.grams >> SHAPE_BITS), return_inverse=True)
         entries = np.searchsorted(vocabulary, hashes).clip(max=len(vocabulary) - 1)
         entries[vocabulary[entries] != hashes] = 0
-        arrays = (entries, inverse[1:], np.diff(table.offsets)[owned_by], owned_by, table.offsets[:-1], table.vectors)
-        found, slots, sizes, owner, starts, vectors = (torch.as_tensor(x, device=self.mean.device) for x in arrays)
-        vectors = (vectors.float() - self.mean) / self.deviation
+        arrays = (entries, inverse[1:], np.diff(table.offsets)[owned_by], owned_by, table.offsets[:-1])
+        found, slots, sizes, owner, starts = (on(vectors.device, array) for array in arrays)
+        vectors = (vectors - self.mean) / self.deviation
         directions = functional.normalize(vectors, dim=1)
         if self.training:
             # A text looks newly worded when some of its grams become unknown, and its vector moves.

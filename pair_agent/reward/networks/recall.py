@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pair_agent.reward.batch import Batch
+from pair_agent.reward.batch import Batch, on
 
 _HEADS, _HEAD_SIZE = 4, 32
 """A reply may ask for several things, and a message may give several."""
@@ -28,16 +28,18 @@ class Recall(nn.Module):
         `messages` is (M, width), `actions` is (A, width), and `directions` has a row for each text of the table.
         """
         heard, spoken = np.flatnonzero(batch.heard), np.flatnonzero(batch.spoken)
+        device, offered = actions.device, directions[on(actions.device, batch.candidates)]
+        sharpness = on(device, np.array(_SHARPNESS, np.float32))[:, None, None]
 
         def found(positions: np.ndarray, evidence: Tensor) -> Tensor:
             held = (positions[:, None] >= batch.starts[batch.dialogues]) & (positions[:, None] < batch.ends)
-            return (evidence @ torch.as_tensor(held).to(evidence)).log1p()
+            return (evidence @ on(device, held).float()).log1p()
 
         def likeness(positions: np.ndarray) -> Tensor:
-            cosines = directions[batch.candidates] @ directions[batch.rows[positions]].T
-            return found(positions, 2 * ((cosines - 1) * cosines.new_tensor(_SHARPNESS)[:, None, None]).exp())
+            cosines = offered @ directions[on(device, batch.rows[positions])].T
+            return found(positions, 2 * ((cosines - 1) * sharpness).exp())
 
-        questions, keys = self.question(actions), self.answer(messages[heard])
+        questions, keys = self.question(actions), self.answer(messages.index_select(0, on(device, heard)))
         answers = torch.einsum("ahd,mhd->ham", *(x.unflatten(1, (_HEADS, _HEAD_SIZE)) for x in (questions, keys))) / 4
         recalls = [found(heard, functional.softplus(answers - 1)), likeness(heard), likeness(spoken)]
         return torch.cat(recalls), answers.logsumexp(0).T

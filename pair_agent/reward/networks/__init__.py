@@ -1,0 +1,1 @@
+"""The architectures that score a candidate after a prefix, and their parts."""

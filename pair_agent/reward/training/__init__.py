@@ -1,0 +1,1 @@
+"""How a model learns: its batches, losses, loop and checkpoints."""
