@@ -1,3 +1,78 @@
-"""Commands."""
+"""`pair eval`, `pair ab` and `pair review`."""
 
-COMMANDS = ()
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pair_agent.cli.options import Sources, with_config
+from pair_agent.errors import PairError
+from pair_agent.evaluate.config import AbConfig, EvalConfig, ReviewConfig
+
+Model = Annotated[str, typer.Argument(help="A folder that `pair train` wrote, or a Hub name.")]
+
+
+@with_config
+def eval(
+    model: Model,
+    logs: Sources,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder for report.html and report.json.")],
+    config: EvalConfig,
+) -> None:
+    """Say whether a model works on these logs, judged on the dialogues that it did not train on."""
+    from pair_agent.evaluate.report import evaluate
+
+    typer.echo(evaluate(model, logs, output, config).describe())
+    typer.echo(f"Wrote {output / 'report.html'} and report.json.", err=True)
+
+
+@with_config
+def ab(
+    config: AbConfig,
+    source: Annotated[
+        str | None, typer.Argument(help="The model that reranks for agent B, or a file that `pair serve` recorded.")
+    ] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="A folder for ab.html and ab.json.")] = None,
+) -> None:
+    """Compare two agents on an environment, or the two arms of recorded conversations."""
+    from pair_agent.evaluate.ab import ab_test
+
+    typer.echo(ab_test(source, output, config).describe())
+    if output:
+        typer.echo(f"Wrote {output / 'ab.html'} and ab.json.", err=True)
+
+
+@with_config
+def review(
+    model: Model,
+    logs: Sources,
+    config: ReviewConfig,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="A new sheet: .xlsx or .csv.")] = None,
+) -> None:
+    """Write a sheet of turns to rate from 1 to 5, or with --ratings say how the model agrees with a filled one."""
+    if not output and not config.ratings:
+        raise PairError("Pass -o SHEET.xlsx to pick turns to rate, or --ratings SHEET.xlsx to read ratings back.")
+    from pair_agent.evaluate.held_out import read_for
+    from pair_agent.evaluate.review import check_ratings, choose_turns
+    from pair_agent.evaluate.sheet import check_name, write_sheet
+    from pair_agent.logs.sources import check_not_a_source
+    from pair_agent.rerank.reranker import Reranker
+    from pair_agent.reward.ratings import read_ratings
+
+    if output:
+        check_not_a_source(output, [*logs, *map(str, config.ratings)], config)
+        check_name(output, config.overwrite)
+    rated, reranker = read_ratings(config.ratings), Reranker.load(model, config.device)
+    dialogues = read_for(reranker.folder, logs, config)
+    if rated:
+        typer.echo(check_ratings(reranker, dialogues, config, rated).describe())
+    if output:
+        write_sheet(rows := choose_turns(reranker, dialogues, config, rated), output)
+        config.save_beside(output)
+        typer.echo(
+            f"Wrote {len(rows):,} turns to {output}. Rate each from 1 (harmful) to 5 (the best reply here), then pass "
+            f"--ratings {output} to `pair review` and to `pair train`."
+        )
+
+
+COMMANDS = (eval, ab, review)

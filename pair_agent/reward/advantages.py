@@ -37,7 +37,7 @@ def step_rewards(turns: Turns, config: BuildConfig) -> Floats:
     """
     outcomes, training = turns.logs.outcomes, turns.logs.splits == "train"
     known = outcomes[np.isfinite(outcomes)]
-    rewards, nothing = np.nan_to_num(trim(turns.rewards)), np.full(len(turns.actions), np.nan)
+    nothing = np.full(len(turns.actions), np.nan)
     if turns.logs.from_triples:
         return nothing
     if len(known) and not np.ptp(known) and known[0] <= 0:
@@ -45,7 +45,7 @@ def step_rewards(turns: Turns, config: BuildConfig) -> Floats:
             f"Every dialogue with an outcome failed ({known[0]:g}), so nothing shows what a good reply is. Add "
             "successful dialogues, or check --outcome-field and --outcome-map."
         )
-    if not np.ptp(rewards):
+    if not np.ptp(np.nan_to_num(trim(turns.rewards))):
         if not len(known) and not config.expert:
             raise PairError(
                 "No dialogue has an outcome. Name its field with --outcome-field, or pass --expert to take the logs "
@@ -60,14 +60,23 @@ def step_rewards(turns: Turns, config: BuildConfig) -> Floats:
         if len(np.unique(outcomes[training & np.isfinite(outcomes)])) < 2:
             say("Outcomes do not vary within the training split, so the logs teach the fit only.")
             return nothing
-    if len(known):
-        outcomes = trim(outcomes)
-        # The worst outcome is worth 0, or else a discount would reward putting off a negative one.
-        outcomes = outcomes - np.nanmin(outcomes)
-    else:
-        outcomes = np.where(np.logical_or.reduceat(np.isfinite(turns.rewards), turns.action_starts[:-1]), 0, np.nan)
-    if unknown := np.isnan(outcomes).sum():
+    # The worst outcome is worth 0, or else a discount would reward putting off a negative one.
+    rewards = _rewards(turns, trim(outcomes) - (np.nanmin(trim(outcomes)) if len(known) else 0))
+    if unknown := np.isnan(rewards[turns.action_starts[:-1]]).sum():
         say(f"{unknown:,} of {len(outcomes):,} dialogues have no outcome, and teach the fit only.")
+    return rewards
+
+
+def returns_of(turns: Turns) -> Floats:
+    """For each action, the outcome plus the rewards from it on, in the logs' own units. NaN is unknown."""
+    return _gae(turns, _rewards(turns, trim(turns.logs.outcomes)), np.zeros(len(turns.actions)), 1, 1)
+
+
+def _rewards(turns: Turns, outcomes: Floats) -> Floats:
+    """Logs without any outcome are judged by their turn rewards alone."""
+    if np.isnan(outcomes).all():
+        outcomes = np.where(np.logical_or.reduceat(np.isfinite(turns.rewards), turns.action_starts[:-1]), 0, np.nan)
+    rewards = np.nan_to_num(trim(turns.rewards))
     rewards[turns.action_starts[1:] - 1] += outcomes
     return np.where(np.isfinite(outcomes)[turns.dialogue_of], rewards, np.nan)
 
