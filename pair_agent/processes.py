@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, distributed
+from xxhash import xxh3_64_intdigest
 
 from pair_agent.errors import PairError
 from pair_agent.files import is_stream
@@ -48,6 +49,13 @@ class Team:
     def leads(self) -> bool:
         """Whether this is the one process that writes files."""
         return self.rank == 0
+
+    def seed(self, *keys: int) -> None:
+        """Set torch's noise on the CPU and on this device alone. `torch.manual_seed` is too slow for every batch."""
+        seed = xxh3_64_intdigest(repr(keys).encode()) >> 1
+        torch.default_generator.manual_seed(seed)
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed(seed)
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
         """This process's part, which may be empty."""

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -85,6 +84,7 @@ class Trainer:
         allowed = max(self._limit * (1 - 3 * _CHECK_SHARE) - begun, 0.2 * self._limit)
         with progress("Training", steps) as advance:
             advance(at.step)
+            self.model.train()
             while not at.finished:
                 at.seconds = time.monotonic() - started
                 spent = self.team.gather((at.seconds - begun) / allowed)[0] if self.config.max_minutes else 0
@@ -107,7 +107,7 @@ class Trainer:
 
     def _step(self, lessons: Sequence[Lesson], done: float) -> dict[str, float]:
         """One step of the optimiser, on these batches. Each process takes its share."""
-        model, at, tuning = self.model.train(), self.at, done >= self._tuned_from
+        model, at, tuning = self.model, self.at, done >= self._tuned_from
         at.tuned_steps += tuning
         for weight in self._encoder_weights:
             weight.requires_grad_(tuning)
@@ -118,7 +118,7 @@ class Trainer:
         totals: Counter[str] = Counter()
         for index in self.team.share(range(len(lessons))):
             # By its place in the run, so that a batch gets the same noise in any process and after any interruption.
-            torch.manual_seed(np.random.default_rng([self.config.seed, at.epoch, at.batch + index]).integers(2**63))
+            self.team.seed(self.config.seed, at.epoch, at.batch + index)
             example = lessons[index].example()
             batch, vectors = model.vectors_of(example.batch, tuning and not model.network.reads_tokens)
             output = model(batch, example.choices, vectors)
@@ -163,6 +163,7 @@ class Trainer:
         if not console.is_terminal:  # where there is no bar
             say(f"Epoch {at.epoch + 1}: validation fit loss {row['validation_fit_loss']:.3f}")
         at.epoch, at.batch, at.epoch_loss = at.epoch + 1, 0, 0.0
+        self.model.train()
 
     def _log(self, metrics: Metrics, values: dict[str, float]) -> None:
         self.at.rows.append(row := {"step": self.at.step, "epoch": self.at.epoch + 1} | values)

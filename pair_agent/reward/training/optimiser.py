@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 _MOMENTUM = 0.9
-_REFRESH_STEPS = 20
+_REFRESH_STEPS = 60
 
 
 class Whitened(torch.optim.AdamW):
@@ -37,9 +37,10 @@ class Whitened(torch.optim.AdamW):
             state |= {"step": torch.zeros(()), "momentum": torch.zeros_like(gradient), "moments": gradient @ gradient.T}
         step = int(state["step"])
         state["step"] += 1
-        if step % 2 == 0:
+        early = step < 3 * _REFRESH_STEPS  # when the gradient's directions still change fast
+        if step % (2 if early else 4) == 0:
             state["moments"].addmm_(gradient, gradient.T, beta=0.9)
-        if step % _REFRESH_STEPS == 0 or step < _REFRESH_STEPS / 2:
+        if step % (_REFRESH_STEPS // 3 if early else _REFRESH_STEPS) == 0 or step < 10:
             sizes, axes = torch.linalg.eigh(state["moments"])
             state["whitener"] = (axes * (sizes.clamp_min(0) + 1e-3 * sizes.mean() + 1e-20).rsqrt()) @ axes.T
         update = state["whitener"] @ gradient.lerp(state["momentum"].lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)
