@@ -1,3 +1,42 @@
-"""Commands."""
+"""`pair sft` and `pair ppo`."""
 
-COMMANDS = ()
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pair_agent.cli.options import Sources, with_config
+from pair_agent.finetune.config import PpoConfig, SftConfig
+
+
+@with_config
+def sft(
+    logs: Sources,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the model or adapter.")],
+    config: SftConfig,
+) -> None:
+    """Fine-tune a language model to imitate the agent turns of successful dialogues."""
+    from pair_agent.finetune.processes import world
+    from pair_agent.finetune.sft import sft
+
+    summary = sft(logs, output, config)
+    world().print(f"{summary.describe()}\nSaved in {output}. Next: pair ppo --model {output} --pair MODEL -o DIR")
+    world().destroy_process_group()
+
+
+@with_config
+def ppo(
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the policy, metrics and plot.")],
+    config: PpoConfig,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the folder's last checkpoint.")] = False,
+) -> None:
+    """Fine-tune a language model with multi-turn PPO, with PAIR as a reward at every turn."""
+    from pair_agent.finetune.processes import world
+    from pair_agent.finetune.run import PLOT, POLICY, ppo
+
+    summary = ppo(output, config, resume)
+    world().print(f"{summary.describe()}\nThe policy is in {output / POLICY}. See {output / PLOT}.")
+    world().destroy_process_group()
+
+
+COMMANDS = (sft, ppo)

@@ -1,0 +1,97 @@
+"""Messages as the tokens of a model's chat template, a piece at a time.
+
+A dialogue's tokens only ever grow: what was sampled is never decoded and tokenised again, and a template cannot
+rewrite earlier turns. Supervised training uses the same pieces, so it teaches the very format that PPO then samples.
+"""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from os.path import commonprefix
+from typing import Any
+
+import orjson
+from jinja2 import TemplateError
+
+from pair_agent.dialogue import Message
+from pair_agent.errors import PairError
+from pair_agent.logs.messages import to_openai
+
+_MARK = "PAIRREPLYMARK"
+_QUESTION, _ANSWER = Message("user", "?"), Message("agent", _MARK)
+
+
+class Chat:
+    def __init__(self, tokenizer: Any) -> None:
+        if not tokenizer.chat_template:
+            raise PairError(f"{tokenizer.name_or_path} has no chat template. Choose a chat or instruct model.")
+        self.tokenizer = tokenizer
+        self._shows_calls = "tool_calls" in tokenizer.get_chat_template()
+        controls = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._controls = re.compile("|".join(map(re.escape, controls.values())) or "(?!)")
+        self._asking = self._render([_QUESTION])
+        self._closing = self._render([_QUESTION, _ANSWER], prompt=False).partition(_MARK)[2]
+        self.end_of_turn: int = next((i for i in self._encode(self._closing) if i in controls), tokenizer.eos_token_id)
+        self._after = lru_cache(4096)(self._tokens_after_reply)
+
+    def opening(self, messages: Sequence[Message], budget: int) -> list[int]:
+        """All up to the agent's next word. To fit the budget, the oldest exchanges go, and the system prompt last."""
+        ids = self._encode(self._render(messages or [Message("system", "")]))
+        if len(ids) > budget:
+            system = [message for message in messages[:1] if message.role == "system"]
+            for start in reversed([index for index, message in enumerate(messages) if message.role == "user"]):
+                shorter = self._encode(self._render([*system, *messages[start:]]))
+                if len(shorter) > budget:
+                    break
+                ids = shorter
+        return ids[-budget:]
+
+    def between(self, reply: Sequence[int], messages: Sequence[Message]) -> list[int]:
+        """What follows a reply's tokens, up to the agent's next word. A reply that was cut off is closed first."""
+        ids = self._after(tuple(messages))
+        closed = reply[-1] == self.end_of_turn and self.end_of_turn in ids
+        return ids[ids.index(self.end_of_turn) + 1 :] if closed else ids[:]
+
+    def reply(self, message: Message) -> list[int]:
+        """The tokens that a model would have sampled to say a logged message."""
+        text = self._render([_QUESTION, message], prompt=False)
+        shared = commonprefix([self._asking, text])  # noqa: RUF071
+        ids = self._encode(text.removeprefix(shared).removesuffix(self._closing))
+        return [*ids, self.end_of_turn]
+
+    def text(self, reply: Sequence[int]) -> str:
+        return self.tokenizer.decode(reply, skip_special_tokens=True).strip()
+
+    def _tokens_after_reply(self, messages: tuple[Message, ...]) -> list[int]:
+        return self._encode(self._render([_QUESTION, _ANSWER, *messages]).partition(_MARK)[2])
+
+    def _encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def _render(self, messages: Sequence[Message], prompt: bool = True) -> str:
+        turns = list(map(self._turn, messages))
+        try:
+            return self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=prompt)
+        except TemplateError as error:
+            roles = ", ".join(turn["role"] for turn in turns[-6:])
+            raise PairError(f"The model's chat template refuses messages in the order {roles}: {error}") from None
+
+    def _turn(self, message: Message) -> dict[str, Any]:
+        """Where the template cannot show a tool call, it becomes text."""
+        role = "agent" if message.role == "staff" else message.role
+        turn = to_openai(Message(role, self._defused(message.text)))
+        if message.tool_calls and self._shows_calls:
+            try:
+                calls = [
+                    {"name": self._defused(call.name), "arguments": orjson.loads(self._defused(call.arguments))}
+                    for call in message.tool_calls
+                ]
+            except orjson.JSONDecodeError:
+                return turn
+            turn["content"] = self._defused(message.content)
+            turn["tool_calls"] = [{"type": "function", "function": call} for call in calls]
+        return turn
+
+    def _defused(self, text: str) -> str:
+        """A zero-width space keeps text that spells a control token from becoming one."""
+        return self._controls.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)

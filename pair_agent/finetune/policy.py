@@ -1,0 +1,96 @@
+"""The language model that is being tuned: loading it, its trainable weights, and its folder."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.utils import find_adapter_config_file, has_file, logging
+
+from pair_agent.errors import PairError
+from pair_agent.finetune.chat import Chat
+from pair_agent.finetune.config import PolicyOptions
+from pair_agent.finetune.processes import world
+
+
+class Policy:
+    def __init__(self, model: Any, tokenizer: Any, config: PolicyOptions) -> None:
+        logging.disable_progress_bar()
+        self.device, self._bf16 = world().device, config.bf16
+        self.model, self.chat = model.to(self.device).eval(), Chat(tokenizer)
+        self.lora = isinstance(model, PeftModel)
+        self.trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        known = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        self.max_tokens = min(config.max_tokens, known or config.max_tokens)
+        given = model.generation_config.eos_token_id
+        stops = {self.chat.end_of_turn, tokenizer.eos_token_id, *(given if isinstance(given, list) else [given])}
+        self.stops: list[int] = sorted(stops - {None})
+
+    @classmethod
+    def load(cls, name: str, config: PolicyOptions) -> Self:
+        """With LoRA, an adapter is trained further, and a full model gains one. Without, an adapter is merged in."""
+        logging.disable_progress_bar()
+        if (folder := Path(name).expanduser()).exists():
+            name = str(folder.resolve())  # an adapter must find its base from any working directory
+        try:
+            adapter = find_adapter_config_file(name)
+            base = str(PeftConfig.from_pretrained(name).base_model_name_or_path) if adapter else name
+            tokenizer = AutoTokenizer.from_pretrained(
+                base if adapter and not has_file(name, "tokenizer_config.json") else name
+            )
+            # Weights that learn stay in fp32, as a small step is lost in bf16.
+            dtype = torch.bfloat16 if config.bf16 and config.lora_rank else torch.float32
+            model: Any = AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
+            if adapter:
+                model = PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu")
+        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+            raise PairError(f"Cannot load the language model {name}: {' '.join(str(error).split())[:300]}") from None
+        if adapter and not config.lora_rank:
+            model = model.merge_and_unload().requires_grad_(True)
+        elif config.lora_rank and not adapter:
+            torch.manual_seed(config.seed)
+            rank = config.lora_rank
+            lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+            model = get_peft_model(model, lora)
+        return cls(model, tokenizer, config)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A copy of the weights that learn. With LoRA it is small."""
+        return {name: weight.detach().to("cpu", copy=True) for name, weight in self.trainable.items()}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        for name, weight in self.trainable.items():
+            weight.copy_(state[name])
+
+    @contextmanager
+    def using(self, state: dict[str, Tensor]) -> Iterator[None]:
+        """Be an earlier policy for the length of the block, without a second model."""
+        present = {name: weight.data for name, weight in self.trainable.items()}
+        try:
+            for name, weight in self.trainable.items():
+                weight.data = state[name].to(weight.device)
+            yield
+        finally:
+            for name, weight in self.trainable.items():
+                weight.data = present[name]
+
+    def save(self, folder: Path) -> None:
+        """A Hugging Face model or peft adapter, with its tokenizer, chat template and stop tokens."""
+        self.model.config.use_cache = True  # which the trainer turns off
+        self.model.save_pretrained(folder)
+        self.chat.tokenizer.save_pretrained(folder)
+        # A repetition penalty or top-k of the starting model's would make it another policy than the one trained.
+        pad = self.chat.tokenizer.pad_token_id
+        GenerationConfig(do_sample=True, eos_token_id=self.stops, pad_token_id=pad).save_pretrained(folder)
+        for weights in folder.glob("*.safetensors"):  # written for their owner alone, which a server may not be
+            shutil.copymode(folder / "generation_config.json", weights)

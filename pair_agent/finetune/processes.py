@@ -1,0 +1,60 @@
+"""Working in one process or, under `accelerate launch`, in several."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from accelerate import PartialState
+
+from pair_agent.errors import PairError
+from pair_agent.finetune.config import PolicyOptions
+from pair_agent.progress import say
+
+T = TypeVar("T")
+_PATIENCE = timedelta(hours=12)
+"""The others wait while the first process trains PAIR."""
+
+
+def world() -> PartialState:
+    return PartialState(cpu=not torch.cuda.is_available(), timeout=_PATIENCE)
+
+
+def my_share(items: Sequence[T]) -> Sequence[T]:
+    """This process's run of the items. Gathering the shares gives them back in order."""
+    rank, size = world().process_index, world().num_processes
+    return items[len(items) * rank // size : len(items) * (rank + 1) // size]
+
+
+def say_once(text: str) -> None:
+    if world().is_main_process:
+        say(text)
+
+
+def pass_size(step_size: int, flag: str, config: PolicyOptions) -> int:
+    """How many rows one process takes in one pass, for an optimiser step to take `step_size`."""
+    processes = world().num_processes
+    if processes == 1 and torch.cuda.device_count() > 1:
+        raise PairError("Several GPUs are visible. Use `accelerate launch`, or choose one with CUDA_VISIBLE_DEVICES.")
+    if step_size % (passes := processes * config.accumulation):
+        raise PairError(f"{flag} must be a multiple of {passes}: the number of processes times --accumulation.")
+    return step_size // passes
+
+
+def trainer_arguments(config: PolicyOptions, folder: Path) -> dict[str, Any]:
+    """What TRL's two trainers are both told. They save and print nothing themselves."""
+    return {
+        "output_dir": str(folder),
+        "seed": config.seed,
+        "use_cpu": not torch.cuda.is_available(),
+        "bf16": config.bf16,
+        "gradient_accumulation_steps": config.accumulation,
+        "activation_checkpointing": config.recompute,
+        "ddp_find_unused_parameters": False,
+        "ddp_timeout": int(_PATIENCE.total_seconds()),
+        "dataloader_pin_memory": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }

@@ -1,0 +1,81 @@
+"""What a PPO run tells its user: as it goes, and at its end."""
+
+from typing import Any, NamedTuple
+
+from pair_agent.finetune.learner import Learner
+from pair_agent.finetune.processes import world
+from pair_agent.progress import say
+
+_NO_SUCCESS = "No true success was measured: logged prefixes have no user to answer, so PAIR alone judged the replies."
+
+
+class PpoSummary(NamedTuple):
+    """Before is the starting policy, and after is the chosen one, on test episodes that chose nothing."""
+
+    success_before: float | None
+    success_after: float | None
+    pair_score_before: float | None
+    pair_score_after: float | None
+    """Both by the run's last PAIR."""
+    kept: dict[str, dict[str, float]]
+    """`success_before` and `success_after` in each kept environment."""
+    test_episodes: int
+    episodes: int
+    chosen_at_episodes: int
+    processes: int
+    notes: list[str]
+
+    def describe(self) -> str:
+        name, before, after = "True success", self.success_before, self.success_after
+        if before is None:
+            name, before, after = "PAIR's score", self.pair_score_before, self.pair_score_after
+        lines = [f"{name} on {self.test_episodes:,} held-out episodes: {before:.3f} before, {after:.3f} after."]
+        for env, figures in self.kept.items():
+            lines.append("In {}: {success_before:.3f} before, {success_after:.3f} after.".format(env, **figures))
+        lines.append(f"The best check came after {self.chosen_at_episodes:,} of {self.episodes:,} episodes.")
+        return "\n".join(lines + self.notes)
+
+
+def summarise(learner: Learner) -> PpoSummary:
+    """Every process must call this."""
+
+    def test(weights: Any) -> list[dict[str, float]]:
+        with learner.policy.using(weights):
+            envs = (learner.env, *learner.retention.envs)
+            return [learner.measure(env, learner.config.test_episodes, "test")[0] for env in envs]
+
+    before = test(learner.starting_weights)
+    after = test(learner.best_weights) if learner.best["iteration"] else before
+    notes = [] if learner.env.judged else [_NO_SUCCESS]
+    if learner.iteration and not learner.best["iteration"]:
+        notes.append("No later check was as good as the first, so the policy is the starting one.")
+    if trips := sum("guard" in row for row in learner.history):
+        notes.append(f"The guard against reward hacking lowered lambda at {trips} of the checks.")
+    if share := after[0]["cut_short"]:
+        notes.append(f"--max-turns or --max-tokens stopped {share:.1%} of the test episodes before their end.")
+    kept = zip(learner.config.keep, before[1:], after[1:], strict=True)
+    return PpoSummary(
+        before[0].get("success"),
+        after[0].get("success"),
+        before[0].get("pair_score"),
+        after[0].get("pair_score"),
+        {name: {"success_before": old["success"], "success_after": new["success"]} for name, old, new in kept},
+        learner.config.test_episodes,
+        learner.history[-1]["episodes"],
+        learner.best["episodes"],
+        world().num_processes,
+        notes,
+    )
+
+
+def announce(row: dict[str, Any]) -> None:
+    at = f"Episode {row['episodes']:,}:"
+    if held_out := row.get("held_out"):
+        figures = {"success": held_out.get("success"), "PAIR's score": held_out.get("pair_score"), "KL": row.get("kl")}
+        figures |= {f"success in {name}": value for name, value in row.get("kept", {}).items()}
+        say(f"{at} held-out {', '.join(f'{name} {value:.3f}' for name, value in figures.items() if value is not None)}")
+    if row.get("regression", "passed") != "passed":
+        say(f"{at} success in a kept environment fell by more than the tolerance: {row['regression']}.")
+    for event in ("guard", "refresh"):
+        if event in row:
+            say(f"{at} {row[event]}")
