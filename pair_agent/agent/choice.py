@@ -69,10 +69,10 @@ def choose(draw: Draw, groups: dict[Message, list[int]], details: Sequence[Detai
     if config.fallback_reply:
         fixed = {"role": "assistant", "content": config.fallback_reply}
         return Choice(fixed, candidates, None, config.fallback or "reply", draw.usage)
-    if config.fallback == "hand-off" or all(candidate.details.get("vetoed") for candidate in candidates):
+    allowed = [index for index, candidate in enumerate(candidates) if not candidate.details.get("vetoed")]
+    if config.fallback == "hand-off" or not allowed:
         return Choice(candidates[best].message, candidates, best, "hand-off", draw.usage)
-    first = next(index for index, candidate in enumerate(candidates) if not candidate.details.get("vetoed"))
-    return Choice(candidates[first].message, candidates, first, "first", draw.usage)
+    return Choice(candidates[allowed[0]].message, candidates, allowed[0], "first", draw.usage)
 
 
 def ranking(candidates: Sequence[Candidate]) -> list[int]:

@@ -1,9 +1,12 @@
 """Candidates from a transformers model in this process."""
 
+import copy
 import json
 import random
 import threading
 from collections.abc import Sequence
+from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +36,7 @@ class Sampling(Config):
 
 
 class LocalGenerator:
-    """Threads may share one, and take turns. A prompt is read once for all of its samples.
+    """Threads may share one, and take turns. A prompt is read once for all its samples, and a preamble just once.
 
     `model` is a Hub name or a folder, of a whole model or of a peft adapter. `preamble` goes before every
     conversation. A `seed` here fixes the whole series of calls, and one given to a call fixes that call.
@@ -104,12 +107,12 @@ class LocalGenerator:
         width, device = max(map(len, prompts)), self.model.device
         ids = torch.tensor([[self._pad] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
-        rows, cache = torch.arange(len(prompts), device=device).repeat_interleave(n), None
-        if n > 1 and width > 1:  # all but the last token, from which `generate` takes over
-            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, :-1]
-            cache = self.model.base_model(
-                input_ids=ids[:, :-1], attention_mask=mask[:, :-1], position_ids=positions, use_cache=True
-            ).past_key_values
+        rows = torch.arange(len(prompts), device=device).repeat_interleave(n)
+        known, cache = self._read_preamble
+        if len(prompts) > 1 or prompts[0][: len(known)] != known:
+            known, cache = [], None
+        # All but the last token, from which `generate` takes over.
+        if (cache := self._read(ids[:, len(known) : -1], mask[:, :-1], copy.deepcopy(cache))) is not None:
             cache.reorder_cache(rows)
         chance = sampling.model_dump(include={"temperature", "top_p", "top_k"}) if sampling.temperature else {}
         return self.model.generate(
@@ -124,6 +127,25 @@ class LocalGenerator:
             tokenizer=self.tokenizer,
             **chance,
         )[:, width:].tolist()
+
+    @cached_property
+    def _read_preamble(self) -> tuple[list[int], Any]:
+        """The tokens with which every prompt begins, and their keys and values."""
+        if not self._preamble:
+            return [], None
+        one, other = (self._prompt([{"role": "user", "content": text}], Sampling()) for text in "AB")
+        known = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))][:-1]
+        ids = torch.tensor([known], device=self.model.device)
+        return known, self._read(ids, torch.ones_like(ids), None)
+
+    def _read(self, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> Any:
+        """The cache, extended by these tokens. `mask` covers those in the cache too."""
+        if not ids.numel():
+            return cache
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        return self.model.base_model(
+            ids, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True
+        ).cache
 
     def _draw(self, prompt: list[int], rows: list[list[int]], sampling: Sampling) -> Draw:
         choices, written = [], 0

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import random
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
@@ -39,7 +40,8 @@ class OpenAIGenerator:
     """Threads may share one. Servers that ignore or refuse `n` are asked once for each sample, in parallel.
 
     The key is `api_key` or $PAIR_UPSTREAM_KEY. $OPENAI_API_KEY goes only where the library itself would send it: to
-    OpenAI, or to $OPENAI_BASE_URL. A `client` of your own replaces the URL, key, time-out and retries.
+    OpenAI, or to $OPENAI_BASE_URL. A `client` of your own replaces the URL, key, time-out and retries. `preamble`
+    and `seed` are as in `LocalGenerator`.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class OpenAIGenerator:
         timeout: float = 60,
         retries: int = 2,
         client: openai.OpenAI | None = None,
+        preamble: Sequence[Any] = (),
         **options: Any,
     ) -> None:
         key = api_key or os.environ.get(KEY_VARIABLE)
@@ -59,13 +62,17 @@ class OpenAIGenerator:
         self._client = client or openai.OpenAI(
             base_url=base_url, api_key=key or _NO_KEY, timeout=timeout, max_retries=retries
         )
-        self._options = {"model": model, **options}
+        self._options, self._preamble = {"model": model, **options}, as_chat(preamble) if preamble else []
+        seed = options.get("seed")
+        self._seeds = None if seed is None else random.Random(seed)
         self._takes_one: set[str] = set()
         """The models that have been seen to give one choice at a time."""
 
     def generate(self, messages: Sequence[Any], n: int = 1, **options: Any) -> Draw:
         """Options go to the server as they are, also those that OpenAI does not have."""
-        return self.complete({**self._options, **options, "messages": as_chat(messages)}, n)
+        seed = {"seed": self._seeds.getrandbits(30)} if self._seeds else {}
+        body = {name: value for name, value in (self._options | seed | options).items() if value is not None}
+        return self.complete(body | {"messages": self._preamble + as_chat(messages)}, n)
 
     def complete(self, body: Record, n: int, key: str | None = None) -> Draw:
         """Send a request's body until there are `n` choices. If only some requests fail, there are fewer."""

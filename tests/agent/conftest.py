@@ -10,6 +10,17 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from pair_agent.agent.config import DEMO_LLM
 
 USAGE = {"prompt_tokens": 10, "completion_tokens": 3, "total_tokens": 13, "prompt_tokens_details": {"cached_tokens": 2}}
+DATE_KNOWN = [
+    {"role": "user", "content": "I need to book a flight. I'm flying to Oslo."},
+    {"role": "assistant", "content": "When would you like to travel?"},
+    {"role": "user", "content": "On March 3."},
+]
+ASKED_TWICE, USEFUL = "What date do you fly?", "How many people are flying?"
+
+
+def call(arguments, name="call"):
+    function = {"name": "find", "arguments": arguments}
+    return {"content": None, "tool_calls": [{"id": name, "type": "function", "function": function}]}
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from pair_agent.agent.local import LocalGenerator
 from pair_agent.agent.templates import for_template, read_reply
 from pair_agent.dialogue import Message, ToolCall
 
+BRIEF = {"role": "system", "content": "Be brief"}
 HELLO = [{"role": "user", "content": "I need a flight"}]
 LONGER = [*HELLO, {"role": "assistant", "content": "To where?"}, {"role": "user", "content": "To Oslo, on March 3"}]
 TOOLS = [{"type": "function", "function": {"name": "find", "parameters": {"type": "object"}}}]
@@ -42,6 +43,15 @@ def test_shared_and_padded_prompts_give_what_plain_decoding_gives(local):
     assert plain(HELLO) != plain(LONGER)
 
 
+def test_a_preamble_is_read_once_and_changes_nothing_by_that(tiny_llm, local):
+    generator, read = LocalGenerator(tiny_llm, preamble=LONGER * 3, max_tokens=6, top_k=1), []
+    generator.generate(LONGER)
+    generator.model.get_input_embeddings().register_forward_hook(lambda _, given, __: read.append(given[0].numel()))
+    draw = generator.generate(HELLO, 2)
+    assert draw.texts == local.generate(LONGER * 3 + HELLO, 2, top_k=1).texts
+    assert read[0] < 15 < 60 < draw.usage["prompt_tokens"]
+
+
 def test_seeds_fix_the_samples_and_leave_the_callers_random_numbers_alone(tiny_llm, local):
     first, second = (LocalGenerator(tiny_llm, seed=3, max_tokens=4) for _ in range(2))
     state = torch.get_rng_state()
@@ -70,10 +80,10 @@ def test_a_stop_string_ends_a_reply(local):
 
 
 def test_a_long_conversation_loses_its_oldest_turns_only(tiny_llm):
-    generator = LocalGenerator(tiny_llm, preamble=[{"role": "system", "content": "Be brief"}], max_tokens=2)
+    generator = LocalGenerator(tiny_llm, max_tokens=2)
     read = []
     generator.model.get_input_embeddings().register_forward_hook(lambda _, given, __: read.append(given[0][0]))
-    generator.generate([{"role": "user", "content": "Lima"}, *LONGER[1:] * 200, *LONGER[1:2], *HELLO])
+    generator.generate([BRIEF, {"role": "user", "content": "Lima"}, *LONGER[1:] * 200, *LONGER[1:2], *HELLO])
     prompt = generator.tokenizer.decode(read[0])
     assert "Be brief" in prompt and "I need a flight" in prompt and "Oslo" in prompt and "Lima" not in prompt
     with pytest.raises(PairError, match="newest exchange"):

@@ -1,0 +1,58 @@
+"""The demo's booking desk: what its language model is told, and the PAIR model that judges it."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+from xxhash import xxh3_64_hexdigest
+
+from pair_agent.agent.generator import Generator
+from pair_agent.dialogue import Message
+from pair_agent.files import cache_folder
+from pair_agent.logs.records import Record
+from pair_agent.progress import say
+from pair_agent.reward.config import TrainConfig
+from pair_agent.reward.folder import MANIFEST
+from pair_agent.reward.train import train
+from pair_agent.serve.config import ChatConfig
+from pair_agent.serve.desk_logs import book, typed_logs
+
+_DIALOGUES = 6000
+_SOURCE = "a simulated flight desk"
+_TRAINING = TrainConfig(encoder_layers=2, epochs=6, width=128, description=_SOURCE, resume=True)
+
+
+class Script(BaseModel):
+    """What a page says and suggests. The defaults are for a user's own model."""
+
+    advice: str = ""
+    system: str = ""
+    examples: list[tuple[str, str]] = []
+    """A user's message and the reply, for the language model to follow."""
+    sampling: Record = {}
+    max_tokens: int = 256
+    openers: list[str] = []
+    answers: list[str] = []
+    example: str = ""
+    other_replies: str = ""
+
+    def generator(self, config: ChatConfig) -> Generator:
+        """A system prompt of the user's own replaces the script's, and its examples."""
+        turns = [turn for said, reply in self.examples for turn in (Message("user", said), Message("agent", reply))]
+        preamble = [Message("system", self.system), *turns] if self.system and not config.system else []
+        max_tokens = config.max_tokens or self.max_tokens
+        return config.generator(preamble=preamble, max_tokens=max_tokens, seed=config.seed, **self.sampling)
+
+
+def script() -> Script:
+    return Script(**book()["script"])
+
+
+def trained_model() -> Path:
+    """Its folder in the cache. It is named after its logs and settings, so a change to either trains a new one."""
+    logs = list(typed_logs(_DIALOGUES))
+    recipe = repr(([message.text for dialogue in logs for message in dialogue.messages], _TRAINING))
+    folder = cache_folder() / f"demo-{xxh3_64_hexdigest(recipe.encode())}"
+    if not (folder / MANIFEST).exists():
+        say(f"Training the demo model on {_DIALOGUES:,} simulated chats. This takes a minute or two, once.")
+        train(logs, folder, _TRAINING, alone=True)
+    return folder

@@ -1,0 +1,72 @@
+"""Who may use a server: whoever has its secret, or without one, programs on this machine. Never another site's page."""
+
+import base64
+import binascii
+import hmac
+import ipaddress
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from pair_agent.serve.answers import RefusalError
+
+
+class Guard:
+    """ASGI middleware. The secret comes as a bearer token, or from a browser as the password of any user name.
+
+    Requests for `open_paths` pass without it, with `scope["trusted"]` false.
+    """
+
+    def __init__(self, app: ASGIApp, secret: str | None, variable: str, open_paths: tuple[str, ...] = ()) -> None:
+        self._app, self._secret, self._variable, self._open_paths = app, secret, variable, open_paths
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] != "lifespan":
+            refusal = self._refusal(scope["method"], Headers(scope=scope))
+            scope["trusted"] = refusal is None
+            if refusal and scope["path"] not in self._open_paths:
+                app = refusal.response()
+        await app(scope, receive, send)
+
+    def _refusal(self, method: str, headers: Headers) -> RefusalError | None:
+        if _is_cross_site(method, headers):
+            return RefusalError(403, "Requests from another site's page are refused.")
+        if self._secret:
+            if not hmac.compare_digest(_credential(headers), self._secret.encode()):
+                message = f"The key or password is missing or wrong. It is the server's ${self._variable}."
+                return RefusalError(401, message, {"WWW-Authenticate": 'Basic realm="PAIR", charset="UTF-8"'})
+        # A site can point its own name at 127.0.0.1, and its page then counts as ours. The Host header gives it away.
+        elif not is_loopback(_host_name(headers.get("host", "localhost"))):
+            return RefusalError(403, f"To be reached under another name than localhost, set ${self._variable}.")
+        return None
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def _host_name(host: str) -> str:
+    with suppress(ValueError):
+        return urlsplit(f"//{host}").hostname or ""
+    return ""
+
+
+def _is_cross_site(method: str, headers: Headers) -> bool:
+    """A link to the page may be followed from anywhere. Browsers send Sec-Fetch-Site to loopback and HTTPS only."""
+    if site := headers.get("sec-fetch-site"):
+        is_link = method == "GET" and headers.get("sec-fetch-dest") == "document"
+        return site not in ("same-origin", "none") and not is_link
+    return "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")
+
+
+def _credential(headers: Headers) -> bytes:
+    scheme, _, value = headers.get("authorization", "").encode("latin-1").partition(b" ")
+    if scheme.lower() == b"basic":
+        with suppress(binascii.Error):
+            return base64.b64decode(value).partition(b":")[2]
+    return value.strip()

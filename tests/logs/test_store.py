@@ -1,0 +1,131 @@
+import gzip
+import sqlite3
+import stat
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pair_agent import PairError, load_logs
+from pair_agent.dialogue import Dialogue, Message, ToolCall
+from pair_agent.logs.history import continued
+from pair_agent.logs.store import Store, read_recorded
+
+ROLES = {"s": "system", "u": "user", "a": "agent", "t": "tool"}
+FORMAT_1 = """
+PRAGMA application_id = 1346455890; PRAGMA user_version = 1;
+CREATE TABLE conversations (id TEXT PRIMARY KEY, arm TEXT, holdout REAL, started REAL, outcome REAL, measures TEXT,
+    messages TEXT);
+INSERT INTO conversations VALUES ('c', 'held_out', 0.1, 5, 1, '{}', '[{"role": "assistant", "content": "a1"}]');
+"""
+
+
+def said(words):
+    return [Message(ROLES[word[0]], word) for word in words.split()]
+
+
+def run_sql(path, script):
+    with closing(sqlite3.connect(path)) as database:
+        database.executescript(script)
+
+
+@pytest.fixture
+def store(tmp_path):
+    return Store(tmp_path / "logs" / "what?#.db")
+
+
+@pytest.mark.parametrize(
+    ("history", "whole"),
+    [
+        pytest.param("s u1 a1 u2 a2 u3", "s u1 a1 u2 a2 u3", id="sent whole"),
+        pytest.param("s u2 a2 u3", "s u1 a1 u2 a2 u3", id="trimmed"),
+        pytest.param("s s-summary a2 u3", "s u1 a1 u2 a2 u3", id="summarised"),
+        pytest.param("s-today u1 a1 u2 a2 u3", "s u1 a1 u2 a2 u3", id="system prompt changed"),
+        pytest.param("s u1-redacted a1 u2 a2 u3", "s u1 a1 u2 a2 u3", id="old message changed"),
+        pytest.param("s u3", "s u1 a1 u2 a2 u3", id="newest message only"),
+        pytest.param("s u2 a2 u2", "s u1 a1 u2 a2 u2", id="the user repeats themselves"),
+        pytest.param("s u1 a1 u2 a2-plain u3", "s u1 a1 u2 a2-plain u3", id="reply rewritten before it was shown"),
+        pytest.param("s u1 a1 u2", "s u1 a1 u2", id="reply drawn again"),
+        pytest.param("s u1 a1 u2-edited", "s u1 a1 u2-edited", id="user's message edited"),
+        pytest.param("s u1", "s u1", id="opening sent again"),
+        pytest.param("u2 a2 u3 a1 u4", "s u1 a1 u2 a2 u3 a1 u4", id="the client adds a stock reply"),
+    ],
+)
+def test_a_history_continues_the_conversation_that_is_known(history, whole):
+    assert continued(said("s u1 a1 u2 a2"), said(history)) == said(whole)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@given(st.lists(st.tuples(st.sampled_from(["u-yes", "u-no"]), st.integers(2, 9), st.booleans()), max_size=8))
+def test_any_series_of_trimmed_and_retried_turns_gives_the_true_conversation(turns):
+    true, known = [], []
+    for number, (word, window, retried) in enumerate(turns):
+        true += said(word)
+        for reply in [f"a{number}-lost"] * retried + [f"a{number}"]:
+            known = continued(known, said("s") + true[-window:]) + said(reply)
+        true += said(f"a{number}")
+        assert known == said("s") + true
+
+
+def test_a_store_reads_as_logs_from_a_file_a_folder_and_gzip(store, tmp_path):
+    call = Message("agent", "", (ToolCall("find", '{"to": "Oslo"}'),))
+    store.add_turn("one'; --", said("s u1"), call, "held_out", 0.1)
+    store.add_turn("one'; --", [*said("s u1"), call, *said("t1")], *said("a2"), "reranked", 0.5)
+    store.add_turn("two", said("u1"), *said("a1"))
+    assert store.set_outcome("one'; --", 0, said("a2 u-bye"), {"satisfaction": 4})
+    assert not store.set_outcome("three", 1)
+    expected = [
+        Dialogue("one'; --", (*said("s u1"), call, *said("t1 a2 u-bye")), 0),
+        Dialogue("two", tuple(said("u1 a1"))),
+    ]
+    (packed := tmp_path / "copy.gz").write_bytes(gzip.compress(store.path.read_bytes()))
+    (store.path.parent / "Thumbs.db").write_bytes(b"other")
+    assert all(list(load_logs(source)) == expected for source in (store.path, store.path.parent, packed))
+    first = next(read_recorded(store.path))
+    assert (first.dialogue, first.arm, first.holdout) == (expected[0], "held_out", 0.1)
+    assert first.measures == {"satisfaction": 4}
+    assert stat.S_IMODE(store.path.stat().st_mode) == 0o600
+
+
+def test_later_feedback_keeps_what_it_does_not_replace(store):
+    store.add_turn("c", said("u1 a1 u2"), *said("a2"))
+    store.set_outcome("c", 1, measures={"wrong_confirmations": 1})
+    store.set_outcome("c", None, said("u1 a1"), {"satisfaction": 5})
+    (recorded,) = read_recorded(store.path)
+    assert recorded.dialogue == Dialogue("c", tuple(said("u1 a1 u2 a2")), 1)
+    assert recorded.measures == {"wrong_confirmations": 1, "satisfaction": 5}
+
+
+def test_writers_share_a_store_and_a_paused_reader_blocks_none(store):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda name: Store(store.path).add_turn(str(name), said("u1"), *said("a1")), range(70)))
+    next(reader := read_recorded(store.path))
+    store.add_turn("late", said("u1"), *said("a1"))
+    assert len(list(reader)) == 70
+
+
+def test_format_1_opens_and_a_newer_one_asks_for_an_upgrade(tmp_path):
+    run_sql(path := tmp_path / "old.sqlite", FORMAT_1)
+    assert Store(path).arm("c") == "held_out"
+    assert list(load_logs(path)) == [Dialogue("c", tuple(said("a1")), 1)]
+    run_sql(path, "PRAGMA user_version = 2")
+    for read in (Store, load_logs):
+        with pytest.raises(PairError, match="Upgrade"):
+            read(path)
+
+
+def test_other_files_are_refused_and_left_unchanged(tmp_path, store):
+    run_sql(database := tmp_path / "crm.sqlite", "CREATE TABLE tickets (id)")
+    (text := tmp_path / "logs.jsonl").write_text('{"messages": []}\n' * 20)
+    for path, cause in ((database, "did not record"), (text, "not a database")):
+        before = path.read_bytes()
+        with pytest.raises(PairError, match=cause):
+            Store(path)
+        assert path.read_bytes() == before
+    with pytest.raises(PairError, match="export the table as CSV"):
+        load_logs(database)
+    store.path.write_bytes(store.path.read_bytes()[:5000])
+    with pytest.raises(PairError, match="malformed"):
+        load_logs(store.path)

@@ -1,0 +1,52 @@
+import re
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+
+from pair_agent.serve.api import build_api
+from pair_agent.serve.config import ServeConfig
+from pair_agent.serve.listen import bind, server_for, url_of
+from tests.agent.conftest import tiny_llm, upstream  # noqa: F401
+
+PAIR = Path(sys.executable).with_name("pair")
+
+
+@contextmanager
+def running(app):
+    """An application on a free loopback port, in a thread. Yields its URL."""
+    with bind("127.0.0.1", 0, None, "") as listener:
+        listener.listen()
+        server = server_for(app)
+        (thread := threading.Thread(target=server.run, args=[[listener]])).start()
+        try:
+            yield url_of(listener)
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@contextmanager
+def launched(*command, **options):
+    """A server in a process of its own. Yields the process, and the URL that it prints first."""
+    with subprocess.Popen([*map(str, command)], stdout=subprocess.PIPE, text=True, **options) as process:
+        try:
+            yield process, re.search(r"http://\S+", process.stdout.readline())[0]
+        finally:
+            process.kill()
+
+
+@pytest.fixture
+def serve(reranker):
+    """Start the API with some settings, and return a client of it."""
+    with ExitStack() as stack:
+
+        def start(key=None, reranker=reranker, **settings):
+            url = stack.enter_context(running(build_api(reranker, ServeConfig(**settings), key)))
+            return stack.enter_context(httpx.Client(base_url=url, timeout=60, verify=False))
+
+        yield start
