@@ -34,12 +34,14 @@ def train(
     config: TrainConfig,
 ) -> None:
     """Train a PAIR model on logs or triples."""
+    from pair_agent.evaluate.report import short_report
     from pair_agent.processes import Team
     from pair_agent.reward.train import train_with
 
-    summary, _ = train_with(team := Team.launched(config.device), logs, output.expanduser(), config)
+    summary, read = train_with(team := Team.launched(config.device), logs, output.expanduser(), config)
     if team.leads:
         typer.echo(summary.describe())
+        typer.echo(f"\nOn the test split: {short_report(output, read, config)}\n")
         typer.echo(f"Saved the model in {output}. Next: pair rerank {output} IN.jsonl -o OUT.jsonl")
 
 
