@@ -61,11 +61,21 @@ def load_model(folder: Path) -> PairModel:
             model = PairModel(encoder(ENCODER), design, manifest.veto)
             if design.separate_encoders:
                 model.encoder.action_backbone = encoder(ACTION_ENCODER).backbone
-        model.learned.load_state_dict(load_file(folder / WEIGHTS))
+        weights = load_file(folder / WEIGHTS)
+        model.learned.load_state_dict(_from_format_1(weights, model) if manifest.format_version <= 2 else weights)
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError, ValidationError) as error:
         raise PairError(f"The model in {folder} is damaged: {' '.join(str(error).split())[:300]}") from None
     model.calibration = manifest.calibration
     return model.eval()
+
+
+def _from_format_1(weights: dict[str, torch.Tensor], model: PairModel) -> dict[str, torch.Tensor]:
+    """It had no running maximum. This one adds nothing until an update trains it."""
+    noise, added = torch.Generator().manual_seed(0), {}
+    for name, weight in model.learned.state_dict().items():
+        if name.startswith("network.notice"):
+            added[name] = torch.randn(weight.shape, generator=noise) * (0 if "noticed" in name else 0.03)
+    return added | weights
 
 
 def find_folder(name: str | Path) -> Path:

@@ -11,6 +11,7 @@ from xxhash import xxh3_64_intdigest
 Grams = NDArray[np.int64]
 """Distinct, sorted. A gram is `hash << SHAPE_BITS | shape`, and two grams match when their hashes do."""
 
+SAMPLE_TEXTS = 2000
 SHAPE_BITS = 5
 _LOWER, _CAPITALISED, _NUMBER, _STOP = range(4)
 """A word's shape. A pair's is 4 + 4 * first + second."""
@@ -38,6 +39,16 @@ def grams_of(text: str) -> Grams:
     shapes = np.concatenate([shapes, 4 + 4 * shapes[:-1] + shapes[1:]])
     hashes, first = np.unique(hashes, return_index=True)
     return hashes << SHAPE_BITS | shapes[first]
+
+
+def stockness(grams: Grams) -> float:
+    """From 0 for logs that show new wordings all the time, to 1 for logs of stock phrases.
+
+    `grams` are those of up to SAMPLE_TEXTS distinct texts.
+    """
+    counts = np.unique(grams >> SHAPE_BITS, return_counts=True)[1]
+    variety = (counts == 1).sum() / max(1, counts.sum())  # Good and Turing's chance that the next gram is new
+    return float(np.interp(variety, (0.04, 0.1), (1, 0)))
 
 
 @lru_cache(maxsize=1 << 16)

@@ -10,14 +10,15 @@ from pair_agent.errors import PairError
 from pair_agent.progress import say
 from pair_agent.reward.config import BuildConfig
 from pair_agent.reward.encoder import TextEncoder
+from pair_agent.reward.grams import SAMPLE_TEXTS, stockness
 from pair_agent.reward.texts import Kind, Text
 
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
-_LAYER_BYTES, _FEWEST_LAYERS = 12_000_000, 2
-"""A default encoder keeps as many layers as fit this much work. Small logs need all that it knows of language.
-Large logs teach the model their own words, and then its upper layers add time and no accuracy."""
+_LAYER_BYTES, _STOCK_LAYER_BYTES = 3_000_000, 12_000_000
+"""A default encoder keeps as many layers as fit this much work. Small logs, and logs of stock phrases, need all that
+it knows of language. Others teach the model their own words, and then its upper layers add time and no accuracy."""
 _SAMPLE = 1000
 _FOREIGN_DIALOGUES = 0.03
 _UNKNOWN_NOTED, _UNKNOWN_REFUSED = 0.002, 0.1
@@ -71,15 +72,17 @@ def foreign_share(speeches: Sequence[str], english: set[str]) -> float:
 
 
 def _affordable_layers(logs: Sequence[Dialogue], budgets: dict[Kind, int]) -> int:
-    seen, size = set(), 1
-    for dialogue in logs:
-        for text in map(Text.of, dialogue.messages):
+    seen, size, grams = set(), 1, []
+    for index in np.random.default_rng(0).permutation(len(logs)):
+        for text in map(Text.of, logs[index].messages):
             if (key := text.key) not in seen:
                 seen.add(key)
                 size += min(len(text.string.encode()), 4 * budgets[text.kind])
-        if size * _FEWEST_LAYERS > _LAYER_BYTES:
+                grams += [text.grams] if len(grams) < SAMPLE_TEXTS else []
+        if 2 * size > _STOCK_LAYER_BYTES:
             break
-    return max(_FEWEST_LAYERS, _LAYER_BYTES // size)
+    stock = stockness(np.concatenate(grams))
+    return max(1 + round(stock), int(np.interp(stock, (0, 1), (_LAYER_BYTES, _STOCK_LAYER_BYTES)) // size))
 
 
 def _sample(logs: Sequence[Dialogue]) -> list[str]:

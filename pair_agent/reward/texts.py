@@ -10,7 +10,7 @@ from xxhash import xxh3_128_digest
 
 from pair_agent.dialogue import Message
 from pair_agent.logs.values import encodable
-from pair_agent.reward.grams import Grams, grams_of
+from pair_agent.reward.grams import SAMPLE_TEXTS, Grams, grams_of, stockness
 
 Index = NDArray[np.int64]
 Vectors = NDArray[np.float16]
@@ -60,6 +60,10 @@ class TextTable:
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
+
+    @property
+    def stockness(self) -> float:
+        return stockness(self.take(np.arange(0, len(self), 1 + len(self) // SAMPLE_TEXTS)).grams)
 
     def take(self, rows: Index) -> "TextTable":
         entries, offsets = spans(self.offsets, rows)

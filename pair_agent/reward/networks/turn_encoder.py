@@ -16,7 +16,6 @@ from pair_agent.reward.texts import Index, TextTable, owners
 GRAM_SIZE = 64
 _MIN_TEXTS = 4
 _MAX_VOCABULARY = 40_000
-_VARIETY_TEXTS = 2000
 
 
 class Texts(NamedTuple):
@@ -58,12 +57,7 @@ class TurnEncoder(nn.Module):
         self.deviation.copy_(deviation + 0.02 * deviation.mean() + 1e-3)  # an encoder can have dead units
         self.vocabulary.copy_(torch.from_numpy(hashes))
         self.rarities.copy_(torch.from_numpy(rarities))
-        # Varied logs show new wordings all the time. Logs of stock phrases never do, and a network would learn those
-        # by heart and be lost on any other.
-        some = sample.take(np.arange(0, len(sample), 1 + len(sample) // _VARIETY_TEXTS))
-        counts = np.unique(some.grams >> SHAPE_BITS, return_counts=True)[1]
-        variety = (counts == 1).sum() / max(1, counts.sum())  # Good and Turing's chance that the next gram is new
-        self.reworded = float(np.interp(variety, (0.04, 0.1), (0.5, 0.05)))
+        self.reworded = 0.05 + 0.45 * sample.stockness  # or stock phrases are learned by heart, and no other understood
 
     def forward(self, table: TextTable, vectors: Tensor) -> Texts:
         vocabulary, owned_by = self.vocabulary.cpu().numpy(), owners(table.offsets)

@@ -29,6 +29,8 @@ class TurnWise(Network):
         self.role_gain = nn.Parameter(torch.tensor([[float(role != "system")] for role in ROLES]))
         self.norm = nn.Sequential(nn.GELU(), nn.LayerNorm(width))
         self.sequence = nn.LSTM(width, width, batch_first=True)
+        # A running maximum never forgets that a detail was given, which an LSTM has to learn.
+        self.notice, self.noticed = nn.Linear(width, width // 2), nn.Linear(width // 2, width, bias=False)
         self.prefix = nn.Sequential(nn.Linear(2 * width, width), nn.GELU(), nn.Dropout(dropout))
         self.action = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Dropout(dropout))
         self.overlap, self.recall = Overlap(width), Recall(width)
@@ -82,9 +84,12 @@ class TurnWise(Network):
         shift = np.arange(len(batch.starts) - 1) * length - batch.starts[:-1]
         positions = self._tensor(np.arange(len(messages)) + shift[batch.dialogue_of] + 1)
         padded = messages.new_zeros(len(shift) * length, messages.shape[1]).index_copy(0, positions, messages)
-        states = self.sequence(padded.view(len(shift), length, -1))[0].flatten(0, 1)
-        ends = self._tensor(batch.ends + shift[batch.dialogues])
-        return self.prefix(torch.cat([states.index_select(0, ends), padded.index_select(0, ends)], 1))
+        dialogues, ends = padded.view(len(shift), length, -1), self._tensor(batch.ends + shift[batch.dialogues])
+        states, peaks, newest = (
+            x.flatten(0, 1).index_select(0, ends)
+            for x in (self.sequence(dialogues)[0], self.notice(dialogues).relu().cummax(1)[0], dialogues)
+        )
+        return self.prefix(torch.cat([states + self.noticed(peaks), newest], 1))
 
     def _tensor(self, indices: np.ndarray) -> Tensor:
         return on(self.role.device, indices.astype(np.int64))

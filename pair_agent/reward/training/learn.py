@@ -66,10 +66,10 @@ def learn(
     familiar = sample.take(
         rng.permutation(len(sample))[: _NOVELTY_TEXTS if tuning == "frozen" else _TUNED_NOVELTY_TEXTS]
     )
-    del tables, sample
     sizes, check_sizes = _sizes(courses, design, config, team)
     samplers = [Sampler(c, c.turns.split("train"), sizes, config.seed) for c in courses]
-    plans = plan_epochs(samplers, config)
+    plans = plan_epochs(samplers, sample.stockness, config)
+    del tables, sample
     checks = _checks(courses, design, check_sizes, rng, config.seed)
 
     with tuned(encoder, tuning, config.lora_rank) as encoder_weights:

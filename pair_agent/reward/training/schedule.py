@@ -14,11 +14,13 @@ SETTLED = 0.5
 _EXPERTS_ALONE = 0.1
 
 
-def plan_epochs(samplers: Sequence[Sampler], config: TrainConfig) -> list[list[Lesson]]:
+def plan_epochs(samplers: Sequence[Sampler], stockness: float, config: TrainConfig) -> list[list[Lesson]]:
     by_purpose = {sampler.course.purpose: sampler for sampler in samplers}
     main, expert, replay = by_purpose["main"], by_purpose.get("expert"), by_purpose.get("replay")
     actions = main.actions + (expert.actions if expert else 0)
-    epochs = config.epochs or int(np.clip(round(1300 / math.sqrt(actions)), 3, 30))
+    # Varied logs are soon learned by heart. Stock phrases are disguised anew in each pass, and so bear more passes.
+    most = int(np.clip(round(1300 / math.sqrt(actions)), 3, 30))
+    epochs = config.epochs or min(most, max(5, round((520 + 780 * stockness) / math.sqrt(actions))))
     rehearsals = chain.from_iterable(replay.plan(turn) for turn in count()) if replay else iter(())
     plans = []
     for epoch in range(epochs):
