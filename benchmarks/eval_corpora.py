@@ -1,6 +1,6 @@
 """Train on a public corpus, and give the report's figures, each beside its baselines.
 
-    python -m benchmarks.eval_corpora NAME FOLDER -o DIR [--config training.yaml]
+    python -m benchmarks.eval_corpora NAME FOLDER -o DIR [--train NAME=VALUE ...]
 
 InterCode is trained on final outcomes, and also judged by its true step rewards. Taskmaster-4 has few contexts with
 both a good and a bad reply, so it is trained five times and every context is held out once. Models in DIR are reused.
@@ -17,6 +17,7 @@ import numpy as np
 import orjson
 from xxhash import xxh3_64_intdigest
 
+from benchmarks.eval_settings import parse
 from pair_agent import Reranker, TrainConfig, load_logs, train
 from pair_agent.evaluate.config import EvalConfig
 from pair_agent.evaluate.figures import scores_of
@@ -77,13 +78,12 @@ def main() -> None:
     parser.add_argument("corpus", choices=["star", "taubench", "intercode", "taskmaster4"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("-o", "--output", type=Path, required=True)
-    parser.add_argument("--config", type=Path, help="a recipe for pair train")
     parser.add_argument("--test-share", type=float, default=0.25)
     parser.add_argument("--folds", type=int, nargs="+", default=range(FOLDS), help="of Taskmaster-4")
-    args = parser.parse_args()
+    args, settings = parse(parser)
 
     records = list(importlib.import_module(f"data.convert_{args.corpus}").records(args.folder))
-    config, model = TrainConfig.load(args.config, test_share=args.test_share), args.output / "model"
+    config, model = TrainConfig(test_share=args.test_share, **settings), args.output / "model"
     if args.corpus == "taskmaster4":
         result = agreements(taskmaster(records, args.output, config, args.folds), ["prefix"])
     else:
@@ -95,6 +95,11 @@ def main() -> None:
         steps = {row["id"]: [m["step_reward"] for m in row["messages"] if "step_reward" in m] for row in records}
         columns["rating"] = np.concatenate([steps[sample.logs.ids[dialogue]] for dialogue in sample.chosen])
         result |= agreements(columns, ["prefix", "dialogue"])
+        # Looking at the schema helps, and never earns a step reward. Among queries, that reward is the right measure.
+        queries = np.array([reply.text.upper().startswith("SELECT") for reply in sample.replies[: len(columns["key"])]])
+        result["queries_within_dialogue"] = agreements(
+            {n: x[queries] for n, x in columns.items()}, ["dialogue"]
+        ).popitem()[1]
     print(orjson.dumps(result).decode())
 
 

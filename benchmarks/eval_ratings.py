@@ -1,6 +1,6 @@
 """What 500 ratings add to small simulated logs, by how the turns were picked. The rater is the simulator's oracle.
 
-python -m benchmarks.eval_ratings [--seeds 5] [--dialogues 500] [--config training.yaml]
+python -m benchmarks.eval_ratings [--seeds 5] [--dialogues 500] [--train NAME=VALUE ...]
 """
 
 import argparse
@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import get_args
 
+from benchmarks.eval_settings import parse
 from pair_agent import Reranker, TrainConfig, load_logs, train
 from pair_agent.dialogue import Dialogue
 from pair_agent.envs.agents import customers, first_sample, oracle_choice, play, reranked_by, sample
@@ -52,20 +53,19 @@ def main() -> None:
     parser.add_argument("--customers", type=int, default=500)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--first-seed", type=int, default=100)
-    parser.add_argument("--config", type=Path, help="a recipe for pair train")
-    args = parser.parse_args()
+    args, settings = parse(parser)
 
     for seed in range(args.first_seed, args.first_seed + args.seeds):
         dialogues, ratings = rated_logs(SimulateConfig(dialogues=args.dialogues, agent=args.agent, seed=seed))
         logs, choosers = load_logs(dialogues), {"first": first_sample, "oracle": oracle_choice}
         with tempfile.TemporaryDirectory() as scratch:
-            train(logs, model := Path(scratch) / "unrated", TrainConfig.load(args.config, seed=seed))
+            train(logs, model := Path(scratch) / "unrated", TrainConfig(seed=seed, **settings))
             choosers["unrated"] = reranked_by(unrated := Reranker.load(model))
             for pick in get_args(Pick):
-                settings, sheet = ReviewConfig(pick=pick, turns=args.ratings, seed=seed), Path(scratch) / f"{pick}.csv"
-                rows = choose_turns(unrated, logs, settings, {}, among=logs.splits != "test")
+                review, sheet = ReviewConfig(pick=pick, turns=args.ratings, seed=seed), Path(scratch) / f"{pick}.csv"
+                rows = choose_turns(unrated, logs, review, {}, among=logs.splits != "test")
                 write_sheet([row._replace(rating=ratings[row.id]) for row in rows], sheet)
-                train(logs, model := Path(scratch) / pick, TrainConfig.load(args.config, seed=seed, ratings=[sheet]))
+                train(logs, model := Path(scratch) / pick, TrainConfig(seed=seed, ratings=[sheet], **settings))
                 choosers[pick] = reranked_by(Reranker.load(model))
         test = SimulateConfig(dialogues=args.customers, unseen=True, seed=seed + 1000)
         success = {name: play(list(customers(test)), args.agent, choose, 5) for name, choose in choosers.items()}

@@ -1,6 +1,6 @@
 """How often `outcome_signal` is true on simulated logs whose outcomes do, or do not, depend on the replies.
 
-python -m benchmarks.eval_signal shuffled --seeds 20 [--dialogues 1000] [--config training.yaml]
+python -m benchmarks.eval_signal shuffled --seeds 20 [--dialogues 1000] [--train NAME=VALUE ...]
 """
 
 import argparse
@@ -9,8 +9,8 @@ import random
 import re
 import tempfile
 from dataclasses import asdict, replace
-from pathlib import Path
 
+from benchmarks.eval_settings import parse
 from pair_agent import TrainConfig, train
 from pair_agent.dialogue import Dialogue, Message
 from pair_agent.envs.agents import simulate
@@ -24,16 +24,15 @@ _FAREWELLS = [
 ]
 
 
-def logs_of(case: str, dialogues: int, seed: int) -> list[Dialogue]:
-    """The flawed agent's dialogues, with outcomes that are:
+def with_outcomes(case: str, logs: list[Dialogue], seed: int) -> list[Dialogue]:
+    """The simulator's dialogues, with outcomes that are:
 
     real: the simulator's; shuffled: another dialogue's; domain: 1 if the user's first message asks for a hotel;
     names: decided by a name or month in that message, which replies repeat; farewell: random, and told at the end.
     """
-    rng, logs = random.Random(seed), list(simulate(SimulateConfig(dialogues=dialogues, seed=seed)))
     outcomes = [dialogue.outcome for dialogue in logs]
     if case in ("shuffled", "farewell"):
-        rng.shuffle(outcomes)
+        random.Random(seed).shuffle(outcomes)
     elif case == "domain":
         outcomes = [float(dialogue.id.startswith("hotels")) for dialogue in logs]
     elif case == "names":
@@ -55,13 +54,13 @@ def main() -> None:
     parser.add_argument("--dialogues", type=int, default=1000, help="to train on; as many new ones are evaluated")
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--first-seed", type=int, default=100)
-    parser.add_argument("--config", type=Path, help="a recipe for pair train")
-    args = parser.parse_args()
+    args, settings = parse(parser)
 
+    dialogues = list(simulate(SimulateConfig(dialogues=2 * args.dialogues, seed=100)))
     for seed in range(args.first_seed, args.first_seed + args.seeds):
-        logs = logs_of(args.case, 2 * args.dialogues, seed)
+        logs = with_outcomes(args.case, random.Random(seed).sample(dialogues, len(dialogues)), seed)
         with tempfile.TemporaryDirectory() as model:
-            trust = train(logs[: args.dialogues], model, TrainConfig.load(args.config, seed=seed)).trust
+            trust = train(logs[: args.dialogues], model, TrainConfig(seed=seed, **settings)).trust
             report = evaluate(model, logs)
         row = {"case": args.case, "seed": seed, "outcome_signal": report.outcome_signal, "trust": trust}
         row |= asdict(report.figures.beyond_prefix["pair"]) | {"closing_leak": report.diagnoses["closing_leak"].found}

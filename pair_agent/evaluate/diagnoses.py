@@ -7,7 +7,7 @@ import numpy as np
 from scipy.stats import rankdata
 
 from pair_agent.evaluate.figures import Figures
-from pair_agent.evaluate.intervals import Estimate, correlation
+from pair_agent.evaluate.intervals import Estimate, spearman
 from pair_agent.evaluate.outcomes import MARGIN, beyond_prefix, open_turns, predictor
 from pair_agent.evaluate.ranking import selection
 from pair_agent.evaluate.scoring import Scored
@@ -46,7 +46,7 @@ def diagnose(scored: Scored, seen: Scored | None, figures: Figures) -> dict[str,
             scored,
             frequencies,
             "Bias to templates",
-            "how often the logs use a reply",
+            "frequency in the logs",
             "Remove scripted messages from the logs, or rate some with `pair review` and train with --ratings.",
         ),
         "closing_leak": _closing_leak(scored, figures),
@@ -81,13 +81,12 @@ def _overfitting(seen: Scored | None, figures: Figures) -> Diagnosis:
 
 
 def _bias(scored: Scored, trait: Floats, title: str, name: str, remedy: str) -> Diagnosis:
-    """Whether scores follow a trait among the candidates of one prefix, further than outcomes give cause to."""
-    sample, width = scored.sample, scored.candidates.shape[1]
-    ranks = (rankdata(x, axis=1).ravel() for x in (scored.pair.score, trait[scored.candidates]))
-    follows = correlation(*ranks, np.repeat(sample.clusters[scored.actions], width))
+    """Whether the scores of logged replies follow a trait further than outcomes give cause to."""
+    sample, rows = scored.sample, ~scored.sample.closing[scored.actions]
+    follows = spearman(scored.pair.score[rows, 0], trait[scored.actions[rows]], sample.clusters[scored.actions[rows]])
     if np.isnan(follows.low):
         return Diagnosis(title, None, f"The replies are too few, or do not differ in {name}.", remedy)
-    evidence = f"Among replies to one prefix, the rank correlation of score and {name} is {follows.text('+.2f')}."
+    evidence = f"Scores and {name} have a rank correlation of {follows.text('+.2f')}."
     earned = 0.0
     if sample.has_outcomes:
         earned = np.nan_to_num(beyond_prefix(scored, rankdata(trait[scored.actions]), open_turns(scored)).value)
@@ -103,7 +102,11 @@ def _closing_leak(scored: Scored, figures: Figures) -> Diagnosis:
         "them from the logs and train again, or the model may learn to say them early."
     )
     rows = (np.isfinite(sample.targets) & sample.closing)[scored.actions]
-    leak = beyond_prefix(scored, sample.blind[scored.actions], rows) if sample.has_outcomes else Estimate(np.nan)
+    leak = (
+        beyond_prefix(scored, sample.blind_among(sample.closing)[scored.actions], rows)
+        if sample.has_outcomes
+        else Estimate(np.nan)
+    )
     if np.isnan(leak.low):
         return Diagnosis(title, None, "There are too few closing turns with outcomes that differ.", remedy)
     elsewhere = figures.beyond_prefix.get("prefix_blind", Estimate(np.nan))

@@ -54,7 +54,7 @@ def measure(scored: Scored, shuffled: Judged, ratings: Floats) -> Figures:
     advantages = {
         "pair": scored.pair.advantage[:, 0],
         "shuffled_prefixes": shuffled.advantage[:, 0],
-        "prefix_blind": sample.blind[actions],
+        "prefix_blind": sample.blind_among(~sample.closing)[actions],
         "reply_length": sample.lengths[actions] * sample.length_slope,
     }
     predictors = advantages | {"pair": predictor(scored.pair)[:, 0], "shuffled_prefixes": predictor(shuffled)[:, 0]}

@@ -43,7 +43,7 @@ def scores(examples: Examples) -> str:
     figure, axes = _canvas()
     edges = np.histogram_bin_edges(np.quantile(examples.other_scores, [0.02, 1]), 40).tolist()
     axes.hist(examples.other_scores, edges, density=True, color=_GREY, alpha=0.6, label="From other dialogues")
-    axes.hist(examples.logged_scores, edges, density=True, color=_BLUE, alpha=0.7, label="Logged reply")
+    axes.hist(examples.logged_scores, edges, density=True, color=_BLUE, histtype="step", label="Logged reply")
     axes.set(xlabel="Score", yticks=[])
     axes.legend(frameon=False)
     return _address(figure)
@@ -82,6 +82,7 @@ def _canvas(width: float = 5, height: float = 2.6) -> tuple[Figure, Axes]:
     figure = Figure((width, height), layout="constrained")
     axes = figure.subplots()
     axes.spines[["top", "right"]].set_visible(False)
+    axes.locator_params(nbins=6)
     return figure, axes
 
 

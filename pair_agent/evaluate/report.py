@@ -17,6 +17,7 @@ from pair_agent.evaluate.sample import Sample
 from pair_agent.evaluate.scoring import Scored
 from pair_agent.evaluate.verdict import CAVEAT, Counts, has_signal, verdict
 from pair_agent.logs.corpus import Logs
+from pair_agent.progress import say
 from pair_agent.rerank.reranker import Reranker
 from pair_agent.reward.config import TrainConfig
 from pair_agent.reward.ratings import read_ratings
@@ -57,6 +58,8 @@ def evaluate(
         sample = Sample.draw(logs, held.new, reranker, config)
         scored = Scored.of(reranker, sample, sample.chosen, config.seed)
         figures = measure(scored, scored.with_shuffled_prefixes(reranker), ratings_of(sample, sheets))
+        if sheets and sheets.keys().isdisjoint(sample.keys[scored.actions].tolist()):
+            say("No rated turn is among the held-out dialogues. `pair review --pick random` picks such turns.")
         old = np.flatnonzero(held.trained_on[sample.origins])[:_TRAINED_ON_DIALOGUES]
         diagnoses = diagnose(scored, Scored.of(reranker, sample, old, config.seed) if len(old) > 1 else None, figures)
         examples = choose_examples(scored)
@@ -64,7 +67,7 @@ def evaluate(
     counts = Counts(len(logs), new, min(new, config.max_dialogues), *left_out)
     report = Report(has_signal(figures), *verdict(figures, logs.from_triples), counts, figures, diagnoses, examples)
     if output:
-        write_page(Path(output), "report", report, config, examples=examples, model=str(model))
+        write_page(Path(output), "report", report, config, examples=examples, model=Path(model).name)
     return report
 
 

@@ -95,8 +95,12 @@ class Sample:
         """The advantage by a prefix-blind reward model: one that reads the reply alone."""
         return self._blind[0]
 
+    def blind_among(self, rows: Mask) -> Floats:
+        """The same, learned from these turns only: a phrase can mean one thing at a dialogue's end, another before."""
+        return self._fit_blind(np.where(rows, self.surprises, np.nan))[0]
+
     def blind_scores(self, replies: Sequence[Message]) -> Floats:
-        """The same for new replies, learned from the whole sample."""
+        """`blind` for new replies, learned from the whole sample."""
         grams = [Text.of(reply).grams for reply in replies]
         return self._blind_model.predict(word_matrix(np.concatenate(grams), offsets_of(list(map(len, grams)))))
 
@@ -148,11 +152,14 @@ class Sample:
     def _reply_words(self) -> csr_array:
         return self._words_of(np.arange(len(self.targets)), self.turns.actions)
 
+    def _fit_blind(self, surprises: Floats) -> tuple[Floats, float]:
+        if not self.varies:  # and so nothing need be encoded
+            return np.zeros(len(surprises)), 1.0
+        return cross_fit_words(self._reply_words, surprises, self._folds)
+
     @cached_property
     def _blind(self) -> tuple[Floats, float]:
-        if not self.varies:
-            return np.zeros(len(self.targets)), 1.0
-        return cross_fit_words(self._reply_words, self.surprises, self._folds)
+        return self._fit_blind(self.surprises)
 
     @cached_property
     def _blind_model(self) -> WordModel:
