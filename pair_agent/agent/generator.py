@@ -42,7 +42,7 @@ def as_chat(messages: Sequence[Any]) -> list[Record]:
     for position, message in enumerate(messages):
         if isinstance(message, Message):
             role = "agent" if message.role == "staff" else message.role
-            message = to_openai(message._replace(role=role, reward=None))
+            message = to_openai(message._replace(role=role, reward=None, labels=()))
             # Logs keep no ids of calls, and servers demand them.
             for number, call in enumerate(message.get("tool_calls", ())):
                 call["id"] = f"{position:06}{number:03}"

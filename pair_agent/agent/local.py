@@ -84,7 +84,7 @@ class LocalGenerator:
 
     def _prompt(self, messages: Sequence[Any], sampling: Sampling) -> list[int]:
         """Where the model's context is too short, the oldest exchanges go. The preamble and system prompt stay."""
-        chat = [for_template(message) for message in as_chat(messages)]
+        chat = [for_template(message, self.tokenizer.all_special_tokens) for message in as_chat(messages)]
         start = int(chat[0]["role"] == "system")
         room = self._context - min(sampling.max_tokens, self._context // 4)
         while True:
@@ -143,9 +143,8 @@ class LocalGenerator:
         if not ids.numel():
             return cache
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        return self.model.base_model(
-            ids, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True
-        ).cache
+        output = self.model.base_model(ids, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True)
+        return output.cache
 
     def _draw(self, prompt: list[int], rows: list[list[int]], sampling: Sampling) -> Draw:
         choices, written = [], 0

@@ -3,6 +3,7 @@
 import json
 import re
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,12 +16,15 @@ _CALL = re.compile(r"<tool_call>\s*(\{.*?\})\s*</tool_call>", re.DOTALL)
 """How Qwen, Hermes and SmolLM write a call."""
 
 
-def for_template(message: Record) -> Record:
+def for_template(message: Record, special_tokens: Sequence[str] = ()) -> Record:
     """Templates want content as one string, and a call's arguments as an object."""
     read = parse_messages([message])
     if len(read) != 1:
         raise PairError("A local model takes messages in OpenAI's form, with tool results as messages of their own.")
-    result = message | {"role": to_openai(read[0])["role"], "content": read[0].content}
+    content = read[0].content
+    for token in special_tokens if read[0].role in ("user", "tool") else ():  # typed, it must not end their turn
+        content = content.replace(token, f"{token[0]} {token[1:]}")
+    result = message | {"role": to_openai(read[0])["role"], "content": content}
     calls = []
     for given, call in zip(message.get("tool_calls") or (), read[0].tool_calls, strict=False):
         function: Record = call._asdict()

@@ -6,7 +6,7 @@ from itertools import dropwhile
 
 from pair_agent.dialogue import Message
 
-_REACH = 300
+_REACH = 100
 """How many of the newest messages are aligned. At worst, the work grows with the cube of this."""
 
 
@@ -27,8 +27,8 @@ def continued(known: Sequence[Message], history: Sequence[Message]) -> list[Mess
     dropped, unmatched, size = SequenceMatcher(None, *sides, autojunk=False).get_matching_blocks()[0]
     if size:
         return [*known[: len(known) - dropped], *history[end - unmatched :]]
-    # With no reply in common, this is the opening again, a history cut back beyond reach, or only the newest message.
-    is_again = old[old_start : old_start + len(new) - new_start] == new[new_start:]
+    # With no reply in common, this is the first request again, or else holds only what is new.
+    is_again = old[old_start:-1] == new[new_start:]
     return [*(known[:old_start] if is_again else known), *history[new_start:]]
 
 

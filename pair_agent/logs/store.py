@@ -130,11 +130,23 @@ def is_store(path: Path) -> bool:
 def _continue(database: sqlite3.Connection, name: str, history: Sequence[Message], replies: list[Message]) -> None:
     (stored,) = database.execute("SELECT messages FROM conversations WHERE id = ?", (name,)).fetchone()
     known = parse_messages(orjson.loads(stored))
-    messages = continued(known, history) + replies
-    if replies or len(messages) >= len(known):  # feedback may come with a history that lacks the last reply
-        text = orjson.dumps([to_openai(message) for message in messages]).decode()
-        limits.check_dialogue(len(messages), len(text))
-        database.execute("UPDATE conversations SET messages = ? WHERE id = ?", (text, name))
+    messages = continued(known, history)
+    if len(messages) < len(known):
+        if not replies:  # feedback may come with a history that lacks the last reply
+            return
+        if messages + replies != known:
+            _set_aside_if_rated(database, name)
+    text = orjson.dumps([to_openai(message) for message in messages + replies]).decode()
+    limits.check_dialogue(len(messages) + len(replies), len(text))
+    database.execute("UPDATE conversations SET messages = ? WHERE id = ?", (text, name))
+
+
+def _set_aside_if_rated(database: sqlite3.Connection, name: str) -> None:
+    """An outcome belongs to the replies that earned it, and not to those that replace them."""
+    rated = "id = ? AND (outcome NOT NULL OR measures != '{}')"
+    copy = "id || '~' || lower(hex(randomblob(4))), arm, holdout, started, outcome, measures, messages"
+    database.execute(f"INSERT INTO conversations SELECT {copy} FROM conversations WHERE {rated}", (name,))
+    database.execute("UPDATE conversations SET outcome = NULL, measures = '{}' WHERE id = ?", (name,))
 
 
 @contextmanager

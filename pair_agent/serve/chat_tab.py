@@ -69,11 +69,11 @@ def chat_tab(agent: Agent, config: ChatConfig, openers: Sequence[str] = (), answ
             with gr.Row(visible=False) as later_row:
                 suggestions += [gr.Button(text, size="sm", min_width=90) for text in answers]
             with gr.Row():
-                n = gr.Slider(1, max(16, config.n), config.n, step=1, label="N, the replies to draw")
+                n = gr.Slider(1, max(16, config.n), config.n, step=1, label="N replies")
                 temperature = gr.Slider(0.05, 2, config.temperature, step=0.05, label="Temperature")
             with gr.Row():
                 resolved, unresolved, new = (
-                    gr.Button(text, min_width=110) for text in ("Resolved", "Not resolved", "New chat")
+                    gr.Button(text, size="md", min_width=110) for text in ("Resolved", "Not resolved", "New chat")
                 )
             saved = gr.HTML(elem_id="saved")
         with gr.Column():

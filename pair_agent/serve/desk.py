@@ -49,10 +49,10 @@ def script() -> Script:
 
 def trained_model() -> Path:
     """Its folder in the cache. It is named after its logs and settings, so a change to either trains a new one."""
-    logs = list(typed_logs(_DIALOGUES))
-    recipe = repr(([message.text for dialogue in logs for message in dialogue.messages], _TRAINING))
+    sample = [message.text for dialogue in typed_logs(200) for message in dialogue.messages]
+    recipe = repr((sample, _DIALOGUES, _TRAINING.model_dump(exclude_defaults=True)))
     folder = cache_folder() / f"demo-{xxh3_64_hexdigest(recipe.encode())}"
     if not (folder / MANIFEST).exists():
-        say(f"Training the demo model on {_DIALOGUES:,} simulated chats. This takes a minute or two, once.")
-        train(logs, folder, _TRAINING, alone=True)
+        say(f"Training the demo model on {_DIALOGUES:,} simulated chats. This takes about two minutes, once.")
+        train(typed_logs(_DIALOGUES), folder, _TRAINING, alone=True)
     return folder

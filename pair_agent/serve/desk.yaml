@@ -3,10 +3,10 @@
 script:
   advice: >-
     It knows only their text and whether the booking succeeded, and nothing is really booked. Give a detail or two, and
-    watch the replies lose that ask for them again or make others up.
+    watch it pass over the replies that ask for them again or make others up.
   system: You take flight bookings. Reply with one short question.
   # A model this small rambles unless it has turns to copy. The details come in varied orders, or it would always
-  # confirm after the one that came last here.
+  # confirm after the one that came last here. Counts are digits, as PAIR notices a made-up "5" and not a "five".
   examples:
     - ["hi, i want to fly to prague", "Where are you flying from?"]
     - ["vienna", "How many people are flying?"]
@@ -19,16 +19,16 @@ script:
     - ["Dublin.", "So that's a flight from Miami to Dublin tomorrow for 1 person. Shall I book it?"]
     - ["I need a flight.", "Where would you like to go?"]
     - ["To Lima.", "How many people are flying?"]
-    - ["Two.", "Where are you flying from?"]
+    - ["2 people.", "Where are you flying from?"]
     - ["From Cairo.", "What date would you like to travel?"]
-    - ["On July 1.", "So that's a flight from Cairo to Lima on July 1 for two people. Shall I book it?"]
+    - ["On July 1.", "So that's a flight from Cairo to Lima on July 1 for 2 people. Shall I book it?"]
     - ["Book me a flight to Tokyo on April 20.", "How many people are flying?"]
-    - ["We are five.", "Where are you flying from?"]
-    - ["Denver.", "So that's a flight from Denver to Tokyo on April 20 for five people. Shall I book it?"]
-  sampling: {top_p: 0.9}
+    - ["We are 5.", "Where are you flying from?"]
+    - ["Denver.", "So that's a flight from Denver to Tokyo on April 20 for 5 people. Shall I book it?"]
+  sampling: {top_p: 0.92}
   max_tokens: 40
-  openers: [I need a flight to Oslo on March 3., "Two tickets from London to Paris, please."]
-  answers: [We leave from Boston., There are 2 of us., On June 12.]
+  openers: [I need a flight to Oslo on March 14., 2 tickets from London to Paris.]
+  answers: [From Boston., There are 2 of us., On June 12.]
   example: |-
     User: I need a flight to Oslo on March 3.
     Agent: Where are you flying from?

@@ -86,14 +86,12 @@ def _reply(visitor: Booking, rng: random.Random) -> str:
     if move == "misconfirm" or (move == "best" and not visitor.missing):
         named = told if visitor.missing and told and rng.random() < 0.4 else list(visitor.slots)
         order = named if rng.random() < 0.6 else rng.sample(named, len(named))
-        return _words("agent.lead", rng) + _words("agent.confirm", rng).format(
-            "a flight" + _phrases(order, values, rng)
-        )
+        opening = _words("agent.lead", rng) + _words("agent.confirm", rng)
+        return opening.format("a flight" + _phrases(order, values, rng))
 
     asked = rng.choice(told if move == "ask_again" and told else visitor.missing or visitor.slots)
-    echoed = [
-        slot for slot in visitor.slots if slot in wrong or (slot in told and slot != asked and rng.random() < 0.6)
-    ]
+    known = [slot for slot in told if slot != asked]
+    echoed = [slot for slot in visitor.slots if slot in wrong or (slot in known and rng.random() < 0.6)]
     sentences = [_words("agent.lead", rng).strip()]
     if wrong or (echoed and rng.random() < 0.1):
         sentences.append(_words("agent.echo", rng).format("a flight" + _phrases(echoed, values, rng)))

@@ -51,7 +51,7 @@ def inspect_tab(agent: Agent, temperature: float, example: str = "", other_repli
             turn = gr.Dropdown(label="Try other replies at")
             others = gr.Textbox(other_replies, label="Other replies, one a line", lines=4)
             with gr.Row():
-                score, draw = gr.Button("Score these", variant="primary"), gr.Button("Draw some from the model")
+                score, draw = gr.Button("Score these", variant="primary"), gr.Button("Draw some")
             tried = gr.HTML(elem_id="tried")
     outputs = [current, credits, turn, tried, trying]
 

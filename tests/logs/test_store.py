@@ -49,7 +49,8 @@ def store(tmp_path):
         pytest.param("s u1 a1 u2 a2-plain u3", "s u1 a1 u2 a2-plain u3", id="reply rewritten before it was shown"),
         pytest.param("s u1 a1 u2", "s u1 a1 u2", id="reply drawn again"),
         pytest.param("s u1 a1 u2-edited", "s u1 a1 u2-edited", id="user's message edited"),
-        pytest.param("s u1", "s u1", id="opening sent again"),
+        pytest.param("s u1", "s u1 a1 u2 a2 u1", id="newest message only, and equal to the first"),
+        pytest.param("", "s u1 a1 u2 a2", id="nothing"),
         pytest.param("u2 a2 u3 a1 u4", "s u1 a1 u2 a2 u3 a1 u4", id="the client adds a stock reply"),
     ],
 )
@@ -96,6 +97,15 @@ def test_later_feedback_keeps_what_it_does_not_replace(store):
     (recorded,) = read_recorded(store.path)
     assert recorded.dialogue == Dialogue("c", tuple(said("u1 a1 u2 a2")), 1)
     assert recorded.measures == {"wrong_confirmations": 1, "satisfaction": 5}
+
+
+def test_a_rated_reply_that_is_drawn_again_keeps_its_outcome_to_itself(store):
+    store.add_turn("c", said("u1"), *said("a-bad"))
+    store.set_outcome("c", 0)
+    for reply in ("a-bad", "a-unrated", "a-good"):
+        store.add_turn("c", said("u1"), *said(reply))
+    rows = [(row.dialogue.id[:2], row.dialogue.messages, row.dialogue.outcome) for row in read_recorded(store.path)]
+    assert rows == [("c", tuple(said("u1 a-good")), None), ("c~", tuple(said("u1 a-bad")), 0)]
 
 
 def test_writers_share_a_store_and_a_paused_reader_blocks_none(store):

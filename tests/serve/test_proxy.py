@@ -2,10 +2,8 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
-import httpx
 import openai
 import pytest
 
@@ -123,9 +121,9 @@ def test_transformers_serve_is_topped_up_and_reranked(serve, tiny_llm):
 
     def is_up():
         assert process.poll() is None
-        with suppress(httpx.TransportError):
-            return httpx.get(f"http://127.0.0.1:{port}/health", verify=False).is_success
         time.sleep(0.5)
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
 
     with subprocess.Popen([*command, "--port", str(port), "--device", "cpu"]) as process:
         try:
