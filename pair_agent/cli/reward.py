@@ -36,12 +36,19 @@ def train(
     """Train a PAIR model on logs or triples."""
     from pair_agent.evaluate.report import short_report
     from pair_agent.processes import Team
+    from pair_agent.reward.folder import MANIFEST, Manifest
     from pair_agent.reward.train import train_with
 
     summary, read = train_with(team := Team.launched(config.device), logs, output.expanduser(), config)
     if team.leads:
         typer.echo(summary.describe())
-        typer.echo(f"\nOn the test split: {short_report(output, read, config)}\n")
+        design = Manifest.model_validate_json((output.expanduser() / MANIFEST).read_bytes())
+        cached = design.architecture == "turn-wise" and config.tuning_for(design.architecture) == "frozen"
+        # Without cached vectors, a CPU would take longer to judge the model than it took to train it.
+        if cached or (team.device.type != "cpu" and not config.max_minutes):
+            typer.echo(f"\nOn the test split: {short_report(output, read, config)}\n")
+        else:
+            typer.echo(f"For the verdict on the test split, run: pair eval {output} LOGS -o REPORT")
         typer.echo(f"Saved the model in {output}. Next: pair rerank {output} IN.jsonl -o OUT.jsonl")
 
 

@@ -75,7 +75,8 @@ def train_with(team: Team, sources: Any, output: Path, config: TrainConfig) -> t
 def _read(purpose: Purpose, sources: Any, config: TrainConfig) -> Source:
     if purpose != "main":
         say(f"The {purpose} logs:")
-        config = config.model_copy(update={"expert": True})
+        of_outcomes = ("outcome_field", "outcome_file", "turn_reward_field") if purpose == "expert" else ()
+        config = config.model_copy(update={"expert": True} | dict.fromkeys(of_outcomes))
     turns = _with_validation(read_turns(sources, config))
     return Source(purpose, turns, step_rewards(turns, config))
 
@@ -101,7 +102,7 @@ def _run_name(sources: list[Source], ratings: Any, config: TrainConfig, team: Te
     digest = xxh3_64(repr((settings, ratings)).encode())
     for source in sources:
         logs = source.turns.logs
-        for array in (logs.digests, logs.clusters, logs.splits.astype("U1"), source.rewards, source.turns.given):
+        for array in (logs.digests, logs.clusters, logs.splits.astype("U2"), source.rewards, source.turns.given):
             digest.update(array.tobytes())
         for dialogue in logs if config.label_field else ():
             digest.update(repr([message.labels for message in dialogue.messages]).encode())

@@ -12,7 +12,10 @@ from pair_agent.reward.training.losses import advantage_loss
 def test_progressive_training_starts_on_experts_and_ends_on_everything(tmp_path, trained, recipe, desk, steps):
     experts = [{"messages": row["messages"]} for row in desk(60, agent="oracle", seed=1)]
     (tmp_path / "expert.json").write_text(json.dumps(experts))
-    trained(desk(60), recipe("progressive", expert_logs=tmp_path / "expert.json", epochs=10, patience=1))
+    trained(
+        desk(60),
+        recipe("progressive", expert_logs=tmp_path / "expert.json", epochs=10, patience=1, outcome_field="reward"),
+    )
     production = np.zeros(10)
     for [lesson] in steps:
         production[lesson.epoch] += len(lesson.dialogues) * (lesson.sampler.course.purpose == "main")
