@@ -7,20 +7,38 @@ from typing import TYPE_CHECKING, Any
 from pair_agent.errors import PairError
 
 if TYPE_CHECKING:
+    from pair_agent.agent.agent import Agent
+    from pair_agent.agent.local import LocalGenerator
+    from pair_agent.agent.remote import OpenAIGenerator
     from pair_agent.logs.load import load_logs
     from pair_agent.rerank.reranker import Reranker
     from pair_agent.reward.config import BuildConfig, TrainConfig
     from pair_agent.reward.train import train
     from pair_agent.reward.triples import build_triples
 
-__all__ = ["BuildConfig", "PairError", "Reranker", "TrainConfig", "build_triples", "load_logs", "train"]
+__all__ = [
+    "Agent",
+    "BuildConfig",
+    "LocalGenerator",
+    "OpenAIGenerator",
+    "PairError",
+    "Reranker",
+    "TrainConfig",
+    "build_triples",
+    "load_logs",
+    "train",
+]
 
 # These libraries call home unless told otherwise, and read the settings when they are imported.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
 
 _HOMES = {
+    "Agent": "agent.agent",
     "BuildConfig": "reward.config",
+    "LocalGenerator": "agent.local",
+    "OpenAIGenerator": "agent.remote",
     "Reranker": "rerank.reranker",
     "TrainConfig": "reward.config",
     "build_triples": "reward.triples",

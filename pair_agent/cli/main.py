@@ -10,9 +10,8 @@ from pair_agent.cli.inspect import inspect
 from pair_agent.errors import PairError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (simulation.demo, inspect, reward.build, reward.train, reward.rerank, simulation.simulate):
-    app.command()(command)
-for command in (*evaluate.COMMANDS, *serve.COMMANDS, *finetune.COMMANDS):
+_FIRST = (simulation.demo, inspect, reward.build, reward.train, reward.rerank)
+for command in (*_FIRST, *evaluate.COMMANDS, *serve.COMMANDS, *finetune.COMMANDS, simulation.simulate):
     app.command()(command)
 app.add_typer(grid.app, name="grid")
 
