@@ -32,7 +32,6 @@ __all__ = [
 # These libraries call home unless told otherwise, and read the settings when they are imported.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
-os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
 
 _HOMES = {
     "Agent": "agent.agent",
