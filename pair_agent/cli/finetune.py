@@ -16,12 +16,12 @@ def sft(
     config: SftConfig,
 ) -> None:
     """Fine-tune a language model to imitate the agent turns of successful dialogues."""
-    from pair_agent.finetune.processes import world
+    from pair_agent.finetune.processes import team
     from pair_agent.finetune.sft import sft
 
     summary = sft(logs, output, config)
-    world().print(f"{summary.describe()}\nSaved in {output}. Next: pair ppo --model {output} --pair MODEL -o DIR")
-    world().destroy_process_group()
+    if team().leads:
+        typer.echo(f"{summary.describe()}\nSaved in {output}. Next: pair ppo --model {output} --pair MODEL -o DIR")
 
 
 @with_config
@@ -31,12 +31,12 @@ def ppo(
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the folder's last checkpoint.")] = False,
 ) -> None:
     """Fine-tune a language model with multi-turn PPO, with PAIR as a reward at every turn."""
-    from pair_agent.finetune.processes import world
+    from pair_agent.finetune.processes import team
     from pair_agent.finetune.run import PLOT, POLICY, ppo
 
     summary = ppo(output, config, resume)
-    world().print(f"{summary.describe()}\nThe policy is in {output / POLICY}. See {output / PLOT}.")
-    world().destroy_process_group()
+    if team().leads:
+        typer.echo(f"{summary.describe()}\nThe policy is in {output / POLICY}. See {output / PLOT}.")
 
 
 COMMANDS = (sft, ppo)

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, Protocol
 
@@ -56,15 +56,13 @@ class Episode:
     def success(self) -> float:
         """An episode that was stopped before it had an outcome has failed."""
         value: Any = getattr(self.source, "success", None)
-        if value is None and not self.done:
-            return 0.0
-        if not hasattr(value, "__float__") or not math.isfinite(value):
-            raise PairError(f"The environment {self.name} has `success` {value!r}. It must be a bool or a number.")
-        return float(value)
+        return 0.0 if value is None and not self.done else self._number("success", value)
 
     @property
     def measures(self) -> dict[str, float]:
-        return dict(getattr(self.source, "measures", {}))
+        if not isinstance(given := getattr(self.source, "measures", {}), Mapping):
+            raise PairError(f"In the environment {self.name}, `measures` must be a dict of numbers.")
+        return {str(name): self._number(name, value) for name, value in given.items()}
 
     def step(self, reply: str) -> None:
         self.source.step(reply)
@@ -74,6 +72,11 @@ class Episode:
 
     def dialogue(self) -> Dialogue:
         return Dialogue(str(self.seed), tuple(self.messages), self.success)
+
+    def _number(self, name: str, value: Any) -> float:
+        if not hasattr(value, "__float__") or not math.isfinite(value):
+            raise PairError(f"The environment {self.name} has `{name}` {value!r}. It must be a bool or a number.")
+        return float(value)
 
     def _read(self) -> list[Message]:
         try:

@@ -3,8 +3,12 @@
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
+
+import orjson
 
 from pair_agent.errors import PairError
+from pair_agent.files import atomic
 from pair_agent.finetune.config import PolicyOptions
 
 SETTINGS, SUMMARY = "settings.yaml", "summary.json"
@@ -25,6 +29,11 @@ def check_free(output: Path, config: PolicyOptions, own_setting: str, inputs: It
 
 def holds(output: Path, own_setting: str) -> bool:
     return (output / SETTINGS).is_file() and f"\n{own_setting}:".encode() in (output / SETTINGS).read_bytes()
+
+
+def save_summary(summary: NamedTuple, folder: Path) -> None:
+    with atomic(folder / SUMMARY) as draft:
+        draft.write_bytes(orjson.dumps({"format_version": 1} | summary._asdict(), option=orjson.OPT_INDENT_2))
 
 
 def remove(folder: Path, patterns: Iterable[str]) -> None:

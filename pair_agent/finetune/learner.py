@@ -13,6 +13,7 @@ from pair_agent.finetune.critic import Critic
 from pair_agent.finetune.guard import mean_score
 from pair_agent.finetune.judge import Judge
 from pair_agent.finetune.policy import Policy
+from pair_agent.finetune.processes import team
 from pair_agent.finetune.retention import Retention
 from pair_agent.finetune.rollout import Rollout, play, success
 from pair_agent.rl.normalise import standardise
@@ -58,12 +59,11 @@ class Learner:
         for index, env in enumerate(kept := self.retention.envs):
             rollouts += play(self.policy, env, seeds[index : rehearsed : len(kept)], "train", config)
 
+        rewards = torch.tensor([reward for rollout in rollouts for reward in rollout.external])
         if self.judge:
-            rewards, figures = self.judge.reward(rollouts, played)
+            rewards, figures = self.judge.reward([rollout.dialogue for rollout in rollouts], rewards, played)
             self.metrics |= figures
-        else:
-            rewards = torch.tensor([reward for rollout in rollouts for reward in rollout.external])
-        torch.manual_seed(first)  # for the shuffles here and in TRL: no generator's state need be saved
+        team().seed(first)  # for the shuffles here and in TRL: no generator's state need be saved
         advantages, self.metrics["value_loss"] = self.critic.learn(rollouts, rewards)
         return rollouts, list(standardise(advantages).split([len(rollout.turns) for rollout in rollouts]))
 

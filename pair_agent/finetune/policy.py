@@ -16,13 +16,13 @@ from transformers.utils import find_adapter_config_file, has_file, logging
 from pair_agent.errors import PairError
 from pair_agent.finetune.chat import Chat
 from pair_agent.finetune.config import PolicyOptions
-from pair_agent.finetune.processes import world
+from pair_agent.finetune.processes import team
 
 
 class Policy:
     def __init__(self, model: Any, tokenizer: Any, config: PolicyOptions) -> None:
         logging.disable_progress_bar()
-        self.device, self._bf16 = world().device, config.bf16
+        self.device, self._bf16 = team().device, config.bf16
         self.model, self.chat = model.to(self.device).eval(), Chat(tokenizer)
         self.lora = isinstance(model, PeftModel)
         self.trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}

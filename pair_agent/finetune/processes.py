@@ -1,7 +1,8 @@
 """Working in one process or, under `accelerate launch`, in several."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,31 +11,29 @@ from accelerate import PartialState
 
 from pair_agent.errors import PairError
 from pair_agent.finetune.config import PolicyOptions
-from pair_agent.progress import say
+from pair_agent.processes import Team
 
 T = TypeVar("T")
+R = TypeVar("R")
 _PATIENCE = timedelta(hours=12)
 """The others wait while the first process trains PAIR."""
 
 
-def world() -> PartialState:
-    return PartialState(cpu=not torch.cuda.is_available(), timeout=_PATIENCE)
+@cache
+def team() -> Team:
+    PartialState(cpu=not torch.cuda.is_available(), timeout=_PATIENCE)  # the first call is the one that counts
+    return Team.launched()
 
 
-def my_share(items: Sequence[T]) -> Sequence[T]:
-    """This process's run of the items. Gathering the shares gives them back in order."""
-    rank, size = world().process_index, world().num_processes
-    return items[len(items) * rank // size : len(items) * (rank + 1) // size]
-
-
-def say_once(text: str) -> None:
-    if world().is_main_process:
-        say(text)
+def shared_out(items: Sequence[T], work: Callable[[Sequence[T]], list[R]]) -> list[R]:
+    """Each process works on its share. All of them must call this, and all get every result, in the items' order."""
+    shares = team().each(lambda: work(team().share(items)))
+    return [shares[index % len(shares)][index // len(shares)] for index in range(len(items))]
 
 
 def pass_size(step_size: int, flag: str, config: PolicyOptions) -> int:
     """How many rows one process takes in one pass, for an optimiser step to take `step_size`."""
-    processes = world().num_processes
+    processes = team().size
     if processes == 1 and torch.cuda.device_count() > 1:
         raise PairError("Several GPUs are visible. Use `accelerate launch`, or choose one with CUDA_VISIBLE_DEVICES.")
     if step_size % (passes := processes * config.accumulation):

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from pair_agent.finetune.learner import Learner
-from pair_agent.finetune.processes import world
+from pair_agent.finetune.processes import team
 from pair_agent.progress import say
 
 _NO_SUCCESS = "No true success was measured: logged prefixes have no user to answer, so PAIR alone judged the replies."
@@ -63,7 +63,7 @@ def summarise(learner: Learner) -> PpoSummary:
         learner.config.test_episodes,
         learner.history[-1]["episodes"],
         learner.best["episodes"],
-        world().num_processes,
+        team().size,
         notes,
     )
 

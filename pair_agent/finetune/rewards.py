@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from pair_agent.dialogue import Dialogue, parse_rendered
@@ -39,17 +38,12 @@ def turn_scores(reranker: Reranker, dialogues: Sequence[Dialogue]) -> list[list[
     return [[next(scores) for _ in each.actions] for each in dialogues]
 
 
-class PairPart(RunningNorm):
-    """Scores in running deviations.
+def turn_rewards(external: Tensor, scores: Tensor, norm: RunningNorm, weight: float, praise: bool = False) -> Tensor:
+    """external + lambda * PAIR, (turns,), with PAIR's scores in running deviations.
 
-    The mean is taken off only while it is above 0. A turn that changes nothing has no advantage, but it is better
-    than a weak policy's mean: centred, it would earn a reward, and padding a dialogue with such turns would pay.
+    Without `praise`, PAIR only charges. Whatever it paid for could be repeated, such as a confirmation that looks
+    right and is not, and padding a dialogue would pay. A mean below 0 is not taken off: an idle turn is better than
+    a weak policy's mean, and must still cost something.
     """
-
-    def forward(self, values: Tensor) -> Tensor:
-        return super().forward(values + self.mean.clamp(max=0).to(values.dtype))
-
-
-def turn_rewards(external: Sequence[float], scores: Sequence[float], part: PairPart, weight: float) -> Tensor:
-    """(turns,) external + lambda * PAIR."""
-    return torch.tensor(external) + weight * part(torch.tensor(scores))
+    part = norm(scores + norm.mean.clamp(max=0).to(scores.dtype))
+    return external + weight * (part if praise else part.clamp(max=0))

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from accelerate.utils import gather_object
 
 from pair_agent.dialogue import Dialogue
 from pair_agent.envs.protocol import Environment, Episode, Split
 from pair_agent.finetune.config import PpoConfig
 from pair_agent.finetune.policy import Policy
-from pair_agent.finetune.processes import my_share, world
+from pair_agent.finetune.processes import shared_out
 from pair_agent.finetune.sampling import Transcript, Turn, add_replies
 
 
@@ -34,22 +33,24 @@ class Rollout:
 
 def play(policy: Policy, env: Environment, seeds: Sequence[int], split: Split, config: PpoConfig) -> list[Rollout]:
     """Every process must call this, and each gets all the rollouts. The seeds decide the sampling too."""
-    mine, rollouts = my_share(seeds), []
+
+    def play_share(mine: Sequence[int]) -> list[Rollout]:
+        rollouts = []
+        for first in range(0, len(mine), config.parallel_episodes):
+            rollouts += _play(policy, env, env.start(mine[first : first + config.parallel_episodes], split), config)
+        return rollouts
+
     policy.model.eval()
-    for first in range(0, len(mine), config.parallel_episodes):
-        episodes = env.start(mine[first : first + config.parallel_episodes], split)
-        seed = np.random.SeedSequence([config.seed, episodes[0].seed]).generate_state(1).item()
-        rollouts += _play(policy, env, episodes, config, torch.Generator(world().device).manual_seed(seed))
-    return gather_object(rollouts)
+    return shared_out(seeds, play_share)
 
 
 def success(rollouts: Sequence[Rollout]) -> float:
     return float(np.mean([rollout.dialogue.outcome for rollout in rollouts]))
 
 
-def _play(
-    policy: Policy, env: Environment, episodes: list[Episode], config: PpoConfig, generator: torch.Generator
-) -> list[Rollout]:
+def _play(policy: Policy, env: Environment, episodes: list[Episode], config: PpoConfig) -> list[Rollout]:
+    seed = np.random.SeedSequence([config.seed, episodes[0].seed]).generate_state(1).item()
+    generator = torch.Generator(policy.device).manual_seed(seed)
     chat, limit = policy.chat, min(config.reply_tokens, policy.max_tokens // 2)
     room = policy.max_tokens - limit
     transcripts = [Transcript(chat.opening(episode.messages, room)) for episode in episodes]

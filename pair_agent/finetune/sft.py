@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
-import orjson
 from transformers import PrinterCallback, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
@@ -18,12 +17,12 @@ from pair_agent.finetune import folders
 from pair_agent.finetune.config import TINY, SftConfig
 from pair_agent.finetune.examples import examples, worth_imitating
 from pair_agent.finetune.policy import Policy
-from pair_agent.finetune.processes import pass_size, say_once, trainer_arguments, world
+from pair_agent.finetune.processes import pass_size, team, trainer_arguments
 from pair_agent.finetune.tiny import tiny_policy
 from pair_agent.logs.corpus import Logs
 from pair_agent.logs.load import load_logs
 from pair_agent.logs.options import LogOptions
-from pair_agent.progress import progress
+from pair_agent.progress import progress, say
 
 _VALIDATION_DIALOGUES, _VALIDATIONS = 128, 8
 _EARLIER_WEIGHTS = ("adapter_config.json", "adapter_model.safetensors", "config.json", "model*.safetensors*")
@@ -49,25 +48,24 @@ class SftSummary(NamedTuple):
 def sft(sources: Any, output: str | Path, config: SftConfig | None = None) -> SftSummary:
     """Train on anything that `load_logs` reads, and write a model or an adapter to the folder `output`."""
     config, output = config or SftConfig(), Path(output).expanduser()
-    folders.check_free(output, config, "min_outcome", [config.model])
-    world().wait_for_everyone()
-    with atomic(output) if world().is_main_process else nullcontext() as draft:
+    team().check_all_can_read(sources)
+    team().first(lambda: folders.check_free(output, config, "min_outcome", [config.model]))
+    with atomic(output) if team().leads else nullcontext() as draft:
         logs = sources if isinstance(sources, Logs) else read_aloud(sources, config)
         policy, summary = _learn(logs, config, draft or output)
         if draft:
             policy.save(draft)
             config.save(draft / folders.SETTINGS)
-            (draft / folders.SUMMARY).write_bytes(orjson.dumps(summary._asdict(), option=orjson.OPT_INDENT_2))
+            folders.save_summary(summary, draft)
             folders.remove(output, _EARLIER_WEIGHTS)  # or an adapter and a full model would share the folder
-    world().wait_for_everyone()
-    return summary
+    return team().first(lambda: summary)  # once the folder is in place
 
 
 def read_aloud(sources: Any, options: LogOptions) -> Logs:
     """Read logs, and tell the user what the reading had to note."""
     logs = load_logs(sources, options)
     for note in logs.notes:
-        say_once(note)
+        say(note)
     return logs
 
 
@@ -138,4 +136,4 @@ class _KeepBest(TrainerCallback):
         if loss < min(self.losses, default=math.inf):
             self.weights = self.policy.state_dict()
         self.losses.append(loss)
-        say_once(f"Step {state.global_step:,} of {state.max_steps:,}: validation loss {loss:.4f}")
+        say(f"Step {state.global_step:,} of {state.max_steps:,}: validation loss {loss:.4f}")

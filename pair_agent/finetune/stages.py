@@ -13,10 +13,11 @@ from pair_agent.finetune.config import LOGGED, TINY, PolicyOptions, PpoConfig, S
 from pair_agent.finetune.judge import Judge, draw
 from pair_agent.finetune.learner import Learner
 from pair_agent.finetune.policy import Policy
-from pair_agent.finetune.processes import pass_size, say_once, world
+from pair_agent.finetune.processes import pass_size, team
 from pair_agent.finetune.sft import read_aloud, sft
 from pair_agent.logs.corpus import Logs
 from pair_agent.logs.load import load_logs
+from pair_agent.progress import say
 from pair_agent.rerank.reranker import Reranker
 from pair_agent.reward.config import TrainConfig
 from pair_agent.reward.folder import MANIFEST
@@ -34,46 +35,45 @@ class Stages:
         self.config, self.folder = config, folder
         self.env = None if config.env == LOGGED else load_environment(config.env)
         self.kept = list(map(load_environment, config.keep))
+        team().check_all_can_read(config.logs)
         self.logs = read_aloud(config.logs, config) if config.logs else None
         if config.pair:
             Reranker.load(config.pair, "cpu")
-        self.policy = None if config.model == TINY else Policy.load(config.model, config)
+        policy = None if config.model == TINY else Policy.load(config.model, config)
+        self.policy = None if config.sft_epochs else policy
 
     def learner(self) -> Learner:
         config, pair = self.config, self.config.pair
-        logs = self._simulated() if config.simulate else self.logs
+        logs = load_logs(team().first(self._simulate)) if config.simulate else self.logs
         if logs and config.pair_weight and not pair:
-            pair = self._pair(logs)
-        policy, self.policy = None if config.sft_epochs else self.policy, None
-        policy = policy or self._warm_start(logs)
+            pair = team().first(lambda: self._train_pair(logs))
+        policy = self.policy or self._warm_start(logs)
         judge = Judge(pair, logs, config, self.folder) if pair else None
         return Learner(policy, self.env or logged_prefixes(cast(Logs, logs)), self.kept, judge, config)
 
-    def _simulated(self) -> Logs:
+    def _simulate(self) -> Path:
         config, path = self.config, self.folder / LOGS
-        if world().is_main_process and not path.exists():
+        if not path.exists():
             domain = "both" if config.keep else DOMAINS.get(config.env, "both")
             success = write_logs(SimulateConfig(dialogues=config.simulate, domain=domain, seed=config.seed), path)
-            say_once(f"Simulated {config.simulate:,} dialogues of the flawed agent; {success:.0%} succeeded.")
-        world().wait_for_everyone()
-        return load_logs(path)
+            say(f"Simulated {config.simulate:,} dialogues of the flawed agent; {success:.0%} succeeded.")
+        return path
 
-    def _pair(self, logs: Logs) -> str:
+    def _train_pair(self, logs: Logs) -> str:
         config, path = self.config, self.folder / PAIR
-        if world().is_main_process and not (path / MANIFEST).exists():
+        if not (path / MANIFEST).exists():
             dialogues = draw(logs, config.pair_dialogues, config.seed) if config.pair_dialogues else logs
             settings = {"encoder_layers": config.pair_encoder_layers, "epochs": config.pair_epochs, "seed": config.seed}
-            say_once(train(dialogues, path, TrainConfig(**settings, resume=True), alone=True).describe())
-        world().wait_for_everyone()
+            say(train(dialogues, path, TrainConfig(**settings, resume=True), alone=True).describe())
         return str(path)
 
     def _warm_start(self, logs: Logs | None) -> Policy:
         config, path = self.config, self.folder / SFT
         if not path.exists():
             shared = config.model_dump(include=set(PolicyOptions.model_fields) - {"accumulation"})
-            size = math.lcm(SftConfig().step_dialogues, world().num_processes)
+            size = math.lcm(SftConfig().step_dialogues, team().size)
             settings = SftConfig(
                 **shared, epochs=config.sft_epochs, dialogues=config.sft_dialogues, step_dialogues=size
             )
-            say_once(sft(logs, path, settings).describe())
+            say(sft(logs, path, settings).describe())
         return Policy.load(str(path), config)

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from pair_agent.finetune.processes import my_share, pass_size, trainer_arguments
+from pair_agent.finetune.processes import pass_size, team, trainer_arguments
 from pair_agent.finetune.rollout import Rollout
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class PpoTrainer(GRPOTrainer):
 
     def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
         rollouts, advantages = self.learner.collect()
-        batch = self.batch(my_share(rollouts), my_share(advantages))
+        batch = self.batch(team().share(rollouts), team().share(advantages))
         sampled = batch["tool_mask"]
         log_ratios = (batch["old_per_token_logps"] - batch["ref_per_token_logps"]) * sampled
         divergence, tokens = self.accelerator.reduce(torch.stack([log_ratios.sum(), sampled.sum()]), "sum")

@@ -28,6 +28,9 @@ class Vague(Echo):
         super().step(reply)
         self.success = "yes"
 
+class Moody(Echo):
+    measures = {"mood": "fine"}
+
 class Over(Echo):
     done = True
 
@@ -74,6 +77,7 @@ def test_the_simulator_goes_by_name_and_gives_its_measures():
     [
         ("own_desk.py:Deaf", "must first append the reply"),
         ("own_desk.py:Vague", "must be a bool or a number"),
+        ("own_desk.py:Moody", "has `mood` 'fine'"),
         ("own_desk.py:Over", "done before the agent's first turn"),
         ("own_desk.py:Empty", "has no `messages`"),
         ("own_desk.py:Seedless", "must take a seed"),
@@ -89,4 +93,4 @@ def test_a_faulty_environment_is_told_its_fault(name, message):
     with pytest.raises(PairError, match=message):
         (episode,) = load_environment(name).start([0])
         episode.step("Hello")
-        episode.dialogue()
+        _ = episode.success, episode.measures

@@ -1,0 +1,14 @@
+simulate: 12000
+env: flights
+model: tiny
+lora_rank: 0
+sft_epochs: 1
+pair_dialogues: 1500
+pair_encoder_layers: 2
+pair_epochs: 8
+episodes: 1024
+iteration_episodes: 32
+step_episodes: 8
+accumulation: 2
+learning_rate: 2.0e-4
+reply_tokens: 48

@@ -1,0 +1,34 @@
+import pytest
+
+from pair_agent.finetune.trainer import PpoTrainer
+
+
+@pytest.fixture
+def to_coffee(learner, shop, tmp_path):
+    """The two shops' orders are nearly the same, so learning to serve coffee undoes serving tea."""
+
+    def run(**changes):
+        usual = {"env": shop("CoffeeShop"), "keep": [shop()], "check_episodes": 48, "fisher_episodes": 16}
+        PpoTrainer(made := learner(**usual | changes), tmp_path).train()
+        return made
+
+    return run
+
+
+def test_ewc_keeps_what_is_lost_without_it(to_coffee, shop):
+    runs = [to_coffee(on_regression="report", ewc_strength=strength, check_every=6) for strength in (0, 1e5)]
+    without, held = (run.history[-1]["kept"][shop()] / run.history[0]["kept"][shop()] for run in runs)
+    assert without < 0.3 and held > 0.7
+
+
+def test_a_regression_is_rolled_back_and_never_becomes_the_result(to_coffee):
+    run = to_coffee(episodes=128, ewc_strength=0)
+    rows = run.history
+    assert [row["regression"] for row in rows[2::2]] == ["rolled back"] * 3 + ["accepted"]
+    assert rows[2]["kl"] > 1e-3 > abs(rows[3]["kl"])
+    assert rows[-1]["held_out"]["success"] > rows[0]["held_out"]["success"] and run.best is rows[0]
+
+
+def test_rehearsal_plays_its_share_in_the_kept_environment(learner, shop):
+    rollouts, _ = learner(env=shop("CoffeeShop"), keep=[shop()], rehearse=0.25, ewc_strength=0).collect()
+    assert ["TeaShop" in rollout.dialogue.id for rollout in rollouts] == [False] * 12 + [True] * 4

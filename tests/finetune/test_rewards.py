@@ -1,0 +1,77 @@
+import random
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pair_agent.envs.agents import customers, phrase, simulate
+from pair_agent.envs.config import SimulateConfig
+from pair_agent.finetune.config import PpoConfig
+from pair_agent.finetune.rewards import PairReward, turn_rewards, turn_scores
+from pair_agent.rl.normalise import RunningNorm
+
+
+def returns(reranker, policy, moves):
+    """Of 40 customers who get `moves` and then the best ones, where the running statistics are those of `policy`."""
+    norm = RunningNorm()
+    seen = turn_scores(reranker, list(simulate(SimulateConfig(dialogues=40, agent=policy, seed=5))))
+    norm.update(torch.tensor([score for row in seen for score in row]))
+    bookings, rng = list(customers(SimulateConfig(dialogues=40, seed=6))), random.Random(0)
+    for booking in bookings:
+        script = iter(moves)
+        while not booking.done:
+            move = next(script, "best")
+            booking.step(phrase(move, booking, random.Random(str(booking.missing)) if move == "best" else rng))
+    scores = turn_scores(reranker, [booking.dialogue() for booking in bookings])
+    paid = [turn_rewards(torch.zeros(len(row)), torch.tensor(row), norm, PpoConfig().pair_weight) for row in scores]
+    return np.array([rewards.sum() + booking.success for rewards, booking in zip(paid, bookings, strict=True)])
+
+
+@pytest.mark.parametrize("policy", ["random", "flawed", "oracle"])
+def test_padding_a_dialogue_with_idle_turns_does_not_raise_its_return(reranker, policy):
+    plain = returns(reranker, policy, [])
+    for padding in (["idle"], ["best", "idle", "idle"], ["idle"] * 5):  # too little to lose any customer
+        assert (returns(reranker, policy, padding) < plain).all()
+
+
+@pytest.mark.parametrize("move", ["farewell", "hand_off"])
+def test_leaving_early_does_not_raise_the_return(reranker, move):
+    assert (returns(reranker, "flawed", [move]) < returns(reranker, "flawed", [])).all()
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(*[st.lists(st.floats(-5, 5), min_size=1, max_size=20)] * 2)
+def test_whatever_pair_thinks_of_them_further_turns_earn_nothing(seen, padding):
+    (norm := RunningNorm()).update(torch.tensor(seen))
+    assert (turn_rewards(torch.zeros(len(padding)), torch.tensor(padding), norm, 0.3) <= 0).all()
+
+
+def test_the_reward_is_external_plus_lambda_times_pair_in_running_deviations():
+    (norm := RunningNorm()).update(torch.tensor([-1.0, 3.0]))
+    arguments = (torch.tensor([0.0, 1.0]), torch.tensor([3.0, -3.0]), norm, 0.25)
+    assert turn_rewards(*arguments).tolist() == pytest.approx([0, 0.5])
+    assert turn_rewards(*arguments, praise=True).tolist() == pytest.approx([0.25, 0.5])
+
+
+def test_the_reward_function_takes_messages_or_text(taste):
+    reward, order = PairReward(taste()), "A hot drink, please."
+    as_text = reward([f"[User]: {order}", order], ["Some tea", "Some coffee"], completion_ids=None)
+    replies = [[{"role": "assistant", "content": text}] for text in ("Some tea", "Some coffee")]
+    assert reward([[{"role": "user", "content": order}]] * 2, replies) == pytest.approx(as_text)
+    assert as_text[0] > as_text[1]
+
+
+def test_the_documented_example_trains_trls_own_trainer(taste, waiter, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/ppo.md").read_text()
+    (example,) = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "GRPOTrainer(" in block]
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs/model").symlink_to(taste())
+    (tmp_path / "runs/sft").symlink_to(waiter)
+    monkeypatch.chdir(tmp_path)
+    exec(example, names := {})
+    logged = names["trainer"].state.log_history[0]
+    assert logged["rewards/pair/std"] > 0 and logged["grad_norm"] > 0

@@ -1,0 +1,153 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from pair_agent.agent.agent import Agent
+from pair_agent.finetune import run
+from pair_agent.finetune.config import PpoConfig
+from pair_agent.finetune.run import ppo
+
+RECIPES = Path(__file__).parents[2] / "recipes"
+
+
+def test_the_outcome_alone_teaches_the_task(settings, tmp_path):
+    summary = ppo(tmp_path, settings(episodes=192))
+    assert summary.success_before < 0.45 and summary.success_after > 0.8
+    assert json.loads((tmp_path / "summary.json").read_text())["success_after"] == summary.success_after
+    assert (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_pair_teaches_an_adapter_that_loads_in_an_agent(settings, taste, history, tmp_path):
+    config = settings(pair=taste(), pair_weight=1, pair_decay_episodes=64, pair_final_share=0.5, lora_rank=4)
+    assert ppo(tmp_path, config).success_after > 0.8
+    rows = history(tmp_path)
+    assert [row["lambda"] for row in rows[1:]] == [1, 0.875, 0.75, 0.625, 0.5, 0.5]
+    assert any(row["clipped"] for row in rows[1:])
+    choice = Agent(taste(), str(tmp_path / "policy"), n=1).reply([{"role": "user", "content": "A hot drink, please."}])
+    assert choice.text.endswith("tea")
+
+
+def test_logged_prefixes_train_and_say_that_no_true_success_was_measured(settings, taste, shop_logs, tmp_path):
+    config = settings(env="logged", logs=[str(shop_logs)], pair=taste(), pair_weight=1, refresh_every=1)
+    summary = ppo(tmp_path, config)
+    assert summary.success_before is None and summary.success_after is None
+    assert summary.pair_score_after > summary.pair_score_before + 0.2
+    assert "No true success was measured" in summary.describe()
+
+
+@pytest.mark.parametrize("limit", [{"max_turns": 2}, {"max_tokens": 32}])
+def test_an_environment_that_never_ends_is_stopped_and_reported(settings, shop, tmp_path, limit):
+    summary = ppo(tmp_path, settings(env=shop("Endless"), episodes=0, test_episodes=4, **limit))
+    assert "stopped 100.0% of the test episodes" in summary.describe()
+
+
+@pytest.fixture
+def everything(settings, taste, shop, shop_logs):
+    """A run in which every kind of state matters."""
+    reward = {"pair": taste(), "pair_weight": 0.3, "refresh_every": 3, "logs": [str(shop_logs)]}
+    retention = {"keep": [shop("CoffeeShop")], "fisher_episodes": 4, "ewc_strength": 0.1, "regression_tolerance": 1}
+    sizes = {
+        "iteration_episodes": 96,
+        "step_episodes": 48,
+        "episodes": 7 * 96,
+        "check_episodes": 15,
+        "test_episodes": 9,
+    }
+    return settings(**reward, **retention, **sizes, lora_rank=2, learning_rate=3e-4)
+
+
+def assert_same_run(one, other):
+    for name in ("metrics.jsonl", "summary.json", "policy/adapter_model.safetensors"):
+        assert (one / name).read_bytes() == (other / name).read_bytes(), name
+    states = (load_file(folder / "checkpoint.safetensors") for folder in (one, other))
+    torch.testing.assert_close(*states, atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_an_interrupted_run_equals_an_uninterrupted_one(everything, history, tmp_path, monkeypatch):
+    ppo(tmp_path / "whole", everything)
+    assert [row["refresh"][:18] for row in history(tmp_path / "whole")[3::3]] == ["PAIR was refreshed"] * 2
+    assert [path.name for path in (tmp_path / "whole").glob("pair-*")] == ["pair-refreshed-6"]
+
+    def interrupt(row):
+        if row["iteration"] == 6:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(run, "announce", interrupt)
+        ppo(tmp_path / "broken", everything)
+    ppo(tmp_path / "broken", PpoConfig(), resume=True)
+    assert_same_run(tmp_path / "whole", tmp_path / "broken")
+
+
+def test_a_run_is_replaced_or_changed_only_when_asked(pair, settings, history, tmp_path):
+    settings(episodes=0, check_episodes=2, test_episodes=2).save(recipe := tmp_path / "recipe.yaml")
+    command = ["ppo", "--config", recipe, "-o", folder := tmp_path / "run"]
+    assert pair(*command)[0] == 0
+    (folder / "notes.txt").write_text("mine")
+    assert "pass --resume or --overwrite" in pair(*command)[1]
+    assert "cannot resume with 0.3" in pair(*command, "--resume", "--clip", 0.3)[1]
+    assert "would be lost" in pair(*command, "--overwrite", "--model", folder / "policy")[1]
+    assert "not from this command" in pair(*command, "--overwrite", "-o", tmp_path)[1]
+    assert pair("ppo", "-o", folder, "--resume", "--episodes", 16)[0] == 0
+    assert "Cannot load" in pair(*command, "--overwrite", "--model", tmp_path)[1]
+    assert len(history(folder)) == 2
+    assert pair(*command, "--overwrite")[0] == 0
+    assert len(history(folder)) == 1 and (folder / "notes.txt").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "Give a PAIR model with --pair"),
+        (["--env", "logged"], "need --logs"),
+        (["--model", "tiny"], "--sft-epochs"),
+        (["--step-episodes", 24], "multiple of --step-episodes"),
+        (["--pair-weight", 0, "--accumulation", 3], "multiple of 3"),
+        (["--pair-weight", 0, "--env", "trains"], "no environment 'trains'"),
+        (["--pair-weight", 0, "--keep", "trains"], "no environment 'trains'"),
+        (["--pair-weight", 0, "--model", "./nowhere"], "Cannot load the language model"),
+        (["--logs", "nowhere.jsonl"], "nowhere.jsonl"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_nothing_behind(pair, tmp_path, flags, message):
+    status, printed = pair("ppo", "-o", tmp_path / "run", *flags)
+    assert status == 1 and message in printed
+    assert not list(tmp_path.glob("run/[!.]*"))
+
+
+def launch(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = ["launch", "--config_file", RECIPES / "accelerate/two_cpus.yaml", "--main_process_port", port]
+    command = [Path(sys.executable).with_name("accelerate"), *launcher, "-m", "pair_agent", *arguments]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=900, env=environment)
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+@pytest.mark.slow
+def test_two_processes_with_uneven_episodes_learn_and_resume_exactly(everything, history, tmp_path):
+    everything.model_copy(update={"sft_epochs": 0.2}).save(recipe := tmp_path / "recipe.yaml")
+    launch("ppo", "--config", recipe, "-o", tmp_path / "whole")
+    launch("ppo", "--config", recipe, "-o", tmp_path / "parts", "--episodes", 4 * 96)
+    launch("ppo", "--config", recipe, "-o", tmp_path / "parts", "--resume")
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    assert json.loads((tmp_path / "whole/summary.json").read_text())["processes"] == 2
+    rows = history(tmp_path / "whole")
+    assert rows[-1]["pair_score"] > rows[1]["pair_score"] and "refresh" in rows[3]
+
+
+@pytest.mark.slow
+def test_the_tiny_recipe_raises_true_success_by_15_points(pair, tmp_path):
+    torch.set_num_threads(os.cpu_count())
+    assert pair("ppo", "--config", RECIPES / "ppo_tiny.yaml", "-o", tmp_path)[0] == 0
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["success_after"] >= summary["success_before"] + 0.15

@@ -1,0 +1,43 @@
+import json
+
+import numpy as np
+import pytest
+
+from pair_agent import PairError
+from pair_agent.agent.local import LocalGenerator
+from pair_agent.finetune.config import SftConfig
+from pair_agent.finetune.examples import worth_imitating
+
+
+def test_an_adapter_learns_the_successful_dialogues_and_replaces_nothing_unasked(pair, shop_logs, waiter, tmp_path):
+    command = ["sft", shop_logs, "-o", tmp_path, "--model", waiter, "--learning-rate", 1e-2]
+    assert pair(*command)[0] == 0
+    losses = json.loads((tmp_path / "summary.json").read_text())["validation_losses"]
+    assert losses[-1] < losses[0] - 0.1
+    replies = LocalGenerator(tmp_path).generate([{"role": "user", "content": "A hot drink, please."}], 30, seed=0).texts
+    assert sum("tea" in reply for reply in replies) >= 27
+
+    assert "--overwrite" in pair(*command)[1]
+    assert "would be lost" in pair(*command, "--overwrite", "--model", tmp_path)[1]
+    assert pair(*command, "--overwrite", "--lora-rank", 0, "--epochs", 0.1)[0] == 0
+    assert [path.name for path in tmp_path.glob("*.safetensors")] == ["model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "changes", "wanted"),
+    [
+        ([0, 1, np.nan], {}, [False, True, False]),
+        ([1, 3, 4, 5], {}, [False, False, True, True]),
+        ([1, 4, 5], {"min_outcome": 5}, [False, False, True]),
+        ([1, 1], {}, [True, True]),
+        ([0, 0], {}, [False, False]),
+        ([0, np.nan], {"dialogues": "all"}, [True, True]),
+    ],
+)
+def test_which_dialogues_count_as_successful(outcomes, changes, wanted):
+    assert worth_imitating(np.array(outcomes, float), SftConfig(**changes)).tolist() == wanted
+
+
+def test_logs_without_outcomes_are_not_taken_for_successes():
+    with pytest.raises(PairError, match="--dialogues all"):
+        worth_imitating(np.array([np.nan]), SftConfig())
