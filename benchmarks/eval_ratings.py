@@ -59,17 +59,19 @@ def main() -> None:
         dialogues, ratings = rated_logs(SimulateConfig(dialogues=args.dialogues, agent=args.agent, seed=seed))
         logs, choosers = load_logs(dialogues), {"first": first_sample, "oracle": oracle_choice}
         with tempfile.TemporaryDirectory() as scratch:
-            train(logs, model := Path(scratch) / "unrated", TrainConfig(seed=seed, **settings))
+            model = Path(scratch) / "unrated"
+            trust = {"unrated": train(logs, model, TrainConfig(seed=seed, **settings)).trust}
             choosers["unrated"] = reranked_by(unrated := Reranker.load(model))
             for pick in get_args(Pick):
                 review, sheet = ReviewConfig(pick=pick, turns=args.ratings, seed=seed), Path(scratch) / f"{pick}.csv"
                 rows = choose_turns(unrated, logs, review, {}, among=logs.splits != "test")
                 write_sheet([row._replace(rating=ratings[row.id]) for row in rows], sheet)
-                train(logs, model := Path(scratch) / pick, TrainConfig(seed=seed, ratings=[sheet], **settings))
+                model = Path(scratch) / pick
+                trust[pick] = train(logs, model, TrainConfig(seed=seed, ratings=[sheet], **settings)).trust
                 choosers[pick] = reranked_by(Reranker.load(model))
         test = SimulateConfig(dialogues=args.customers, unseen=True, seed=seed + 1000)
         success = {name: play(list(customers(test)), args.agent, choose, 5) for name, choose in choosers.items()}
-        print(json.dumps({"seed": seed} | success), flush=True)
+        print(json.dumps({"seed": seed, "trust": trust} | success), flush=True)
 
 
 if __name__ == "__main__":

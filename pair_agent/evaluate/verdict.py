@@ -8,6 +8,7 @@ from pair_agent.evaluate.intervals import FEWEST_CLUSTERS
 from pair_agent.evaluate.outcomes import LEVEL, MARGIN
 
 CAVEAT = "Logs show association. Only an A/B test shows that reranking gains anything: see `pair ab`."
+_MOSTLY = 0.75
 
 
 @dataclass(frozen=True)
@@ -90,8 +91,12 @@ def _outcomes(figures: Figures, from_triples: bool) -> tuple[str, str]:
             "No outcome signal yet: replies do not predict held-out outcomes beyond what the prefix does.",
             f"{evidence} Do not count on better outcomes from reranking. More logs, or `pair review`, may help.",
         )
-    if matched := [
-        name for name, other in figures.beyond_prefix.items() if name != "pair" and other.value >= signal.value
-    ]:
-        evidence += f" These baselines do as well: {'; '.join(TITLES[name] for name in matched)}."
+    baselines = {name: other.value for name, other in figures.beyond_prefix.items() if name != "pair"}
+    if matched := [TITLES[name] for name, value in baselines.items() if value >= signal.value]:
+        evidence += f" These baselines do as well: {'; '.join(matched)}."
+    if baselines["prefix_blind"] > _MOSTLY * signal.value:
+        evidence += (
+            f" The replies' words alone reach {baselines['prefix_blind']:.3f}. Check that they cause outcomes, and do "
+            "not just report results that the logs leave out, or show which agent was answering."
+        )
     return "Outcome signal found: replies predict held-out outcomes beyond what the prefix does.", evidence

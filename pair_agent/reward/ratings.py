@@ -25,7 +25,6 @@ _ID = re.compile(r"t1-([0-9a-f]{16})")
 _DEVIATIONS_A_POINT = 0.75
 _HEAVIEST = 8
 """Ratings weigh as much in all as outcomes do, unless each would then outweigh this many unrated turns."""
-_ENOUGH_TO_CHECK = 30
 
 
 class Rating(NamedTuple):
@@ -87,13 +86,11 @@ def with_ratings(turns: Turns, advantages: Advantages, paths: Sequence[Path]) ->
     if not counts["train"]:
         return advantages
     values = (values - (WORST + BEST) / 2) * _DEVIATIONS_A_POINT
-    # A rating is far less noisy than an outcome, so enough of them are the better check of the advantage.
-    others = np.nan if counts["validation"] >= _ENOUGH_TO_CHECK else advantages.surprises
     weight = np.clip((np.isfinite(advantages.targets) & ~rated).sum() / rated.sum(), 1, _HEAVIEST)
     return replace(
         advantages,
         targets=np.where(rated, values, advantages.targets),
-        surprises=np.where(rated, values, others),
+        surprises=np.where(rated, values, advantages.surprises),
         scale=advantages.scale or 1 / _DEVIATIONS_A_POINT,
         weights=np.where(rated, weight, 1.0),
     )

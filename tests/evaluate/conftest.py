@@ -1,0 +1,11 @@
+import shutil
+
+import pytest
+
+
+@pytest.fixture
+def page():
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as driver, driver.chromium.launch(executable_path=shutil.which("chromium")) as browser:
+        yield browser.new_page()

@@ -1,0 +1,85 @@
+import csv
+import io
+import json
+
+import numpy as np
+import openpyxl
+import pytest
+
+from benchmarks.eval_ratings import rated_logs
+from pair_agent import load_logs
+from pair_agent.dialogue import Message
+from pair_agent.envs.config import SimulateConfig
+from pair_agent.evaluate.config import ReviewConfig
+from pair_agent.evaluate.review import check_ratings, choose_turns
+from pair_agent.evaluate.sheet import Row, cell, write_sheet
+from pair_agent.logs.messages import to_record
+from pair_agent.reward.ratings import read_ratings, row_id
+from pair_agent.reward.seen import turn_keys
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    return rated_logs(SimulateConfig(dialogues=120, seed=5))
+
+
+def test_a_sheet_is_written_filled_and_read_back(pair, model_folder, oracle, tmp_path):
+    dialogues, ratings = oracle
+    (logs := tmp_path / "logs.jsonl").write_text("\n".join(json.dumps(to_record(each)) for each in dialogues))
+    command, sheet = ("review", model_folder, logs), tmp_path / "first.xlsx"
+    assert pair(*command, "-o", sheet, "--pick", "random", "--turns", 60)[0] == 0
+    assert "has no ratings" in pair(*command, "--ratings", sheet)[1]
+    book = openpyxl.load_workbook(sheet)
+    for row in list(book.active.rows)[1:]:
+        row[4].value = ratings[row[0].value]
+    book.save(sheet)
+
+    code, printed = pair(*command, "--ratings", sheet, "-o", second := tmp_path / "second.csv", "--turns", 5000)
+    assert code == 0 and "On 60 rated turns" in printed and "biased" not in printed
+    assert float(printed.partition("correlation of ")[2].split()[0]) > 0.5
+    later = [row["id"] for row in csv.DictReader(second.open(encoding="utf-8-sig"))]
+    assert len(set(later)) == len(later) > 500 and set(later).isdisjoint(map(row_id, read_ratings([sheet])))
+    assert "may hold ratings" in pair(*command, "-o", sheet)[1]
+    assert "would replace" in pair(*command, "--ratings", sheet, "-o", sheet, "--overwrite")[1]
+
+
+def test_turns_at_odds_are_good_ones_of_failures_and_bad_ones_of_successes(reranker, oracle, tmp_path):
+    dialogues, ratings = oracle
+    logs, config = load_logs(dialogues), ReviewConfig(turns=40, pick="at-odds")
+    outcomes = {row_id(key): each.outcome for each in dialogues for _, key in turn_keys(each)}
+    rows = choose_turns(reranker, logs, config, {})
+    assert np.mean([(ratings[row.id] == 5) != outcomes[row.id] for row in rows]) > 0.8
+    write_sheet([row._replace(rating=ratings[row.id]) for row in rows], tmp_path / "sheet.csv")
+    assert "biased" in check_ratings(reranker, logs, config, read_ratings([tmp_path / "sheet.csv"])).describe()
+
+
+def test_the_most_uncertain_turn_is_the_strange_one_and_is_picked_where_outcomes_lack(reranker, desk):
+    records = [record | {"reward": None} for record in desk(30, seed=6)]
+    records[0]["messages"][1]["content"] = "SELECT name FROM quarks WHERE spin > 0.5 ORDER BY charm"
+    (row,) = choose_turns(reranker, load_logs(records, ReviewConfig(test_share=0)), ReviewConfig(turns=1), {})
+    assert "quarks" in row.action and row.picked == "uncertain"
+
+
+def test_a_random_sample_is_of_dialogues_new_to_the_model(reranker, desk):
+    logs = load_logs(desk(200))
+    rows = choose_turns(reranker, logs, ReviewConfig(pick="random"), {})
+    assert {row.dialogue.split()[-1] for row in rows} <= set(np.array(logs.ids)[logs.splits == "test"])
+
+
+def test_cells_stay_text(reranker, tmp_path):
+    texts = ["=1+1", "+1", "-1", "@SUM(A1)", "007", "a;=2+2", 'b\n"=3+3', "bell\x07\uffff", "😀" * 40_000]
+    records = [{"id": text[:9], "messages": [Message("user", text), Message("agent", text)]} for text in texts]
+    rows = choose_turns(reranker, load_logs(records), ReviewConfig(pick="random"), {})
+    write_sheet(rows, tmp_path / "sheet.xlsx")
+    cells = [each for row in openpyxl.load_workbook(tmp_path / "sheet.xlsx").active for each in row if each.value]
+    assert {each.data_type for each in cells} == {"s"} and "[Agent]: =1+1" in [each.value for each in cells]
+    write_sheet(rows, tmp_path / "sheet.csv")
+    for delimiter in ",;":
+        table = csv.reader(io.StringIO((tmp_path / "sheet.csv").read_text("utf-8-sig")), delimiter=delimiter)
+        assert not [each for row in table for each in row if each.startswith(tuple("=+-@0"))]
+    assert len(rows) == len(texts) and Row._fields.index("rating") == 4
+
+
+def test_a_long_prefix_keeps_its_newest_messages_within_a_cell():
+    text = cell([Message("user", f"{number} {'😀' * 5000}") for number in range(50)])
+    assert len(text.encode("utf-16-le")) // 2 < 32_767 and text.startswith("[…]") and "[User]: 49 " in text
