@@ -67,7 +67,7 @@ def chat_tab(agent: Agent, config: ChatConfig, openers: Sequence[str] = (), answ
             with gr.Row() as first_row:
                 suggestions = [gr.Button(text, size="sm") for text in openers]
             with gr.Row(visible=False) as later_row:
-                suggestions += [gr.Button(text, size="sm", min_width=90) for text in answers]
+                suggestions += [gr.Button(text, size="sm", min_width=140) for text in answers]
             with gr.Row():
                 n = gr.Slider(1, max(16, config.n), config.n, step=1, label="N replies")
                 temperature = gr.Slider(0.05, 2, config.temperature, step=0.05, label="Temperature")

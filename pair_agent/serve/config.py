@@ -51,7 +51,7 @@ class ChatConfig(AgentConfig, GeneratorConfig):
     """0 takes any free port."""
     system: str | None = None
     """The system prompt. Without one, the demo model brings a flight desk's, with example turns."""
-    temperature: float = Field(default=0.75, gt=0, le=2)
+    temperature: float = Field(default=0.85, gt=0, le=2)
     """Where the page's control starts."""
     max_tokens: PositiveInt | None = None
     """The longest reply. By default 40 with the demo model, and 256 with your own."""

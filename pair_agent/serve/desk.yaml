@@ -27,8 +27,8 @@ script:
     - ["Denver.", "So that's a flight from Denver to Tokyo on April 20 for 5 people. Shall I book it?"]
   sampling: {top_p: 0.92}
   max_tokens: 40
-  openers: [I need a flight to Oslo on March 14., 2 tickets from London to Paris.]
-  answers: [From Boston., There are 2 of us., On June 12.]
+  openers: [I need a flight to Oslo on March 14., "Can you get me to Lisbon on Friday?"]
+  answers: [On June 12., We leave from Boston., There are 3 of us.]
   example: |-
     User: I need a flight to Oslo on March 3.
     Agent: Where are you flying from?
@@ -63,12 +63,11 @@ user:
     - (Flight|Flights|Need a flight|Looking for flights|Any flights|Are there flights|We are flying|I'm going)
   tickets: ["(|||I need |We need |Can I get |I'd like ){} (tickets|seats|flights)"]
   hello: ["(Hi|Hello|Hey|Good morning|Hi there|Hello, can you help me|I need some help)"]
-  alone: ["(Just me|Only me|It's just me|Just one person|One adult|I'm travelling alone|Just myself)."]
   tell:
     origin: ["(We leave|I leave|I'm leaving|We're flying|I'll fly|Leaving|Flying|Departing|I'm coming) from {}.", "(From|I live in|I'm based in) {}."]
     destination: ["(We're going|I'm going|I want to fly|We fly|Going|Flying|I'm headed|I'd like to go) to {}.", "To {}."]
     date: ["(We leave|I fly|I want to leave|We travel|Leaving|I'd like to fly|Ideally) on {}.", "On {}."]
-    passengers: ["(There are|There will be|Just the) {} of us.", "(|For |We are |It's for ){} (people|adults|passengers)."]
+    passengers: ["(There are|There will be|Just the|Me and my family,) {} of us.", "(|For |We are |It's for ){} (people|adults|passengers)."]
 
 agent:
   lead: ["", "", "", "", "", "", "", "", "(Sure|Great|Okay|Of course|Certainly|Perfect|Alright|Got it|Thanks|Thank you)(.|!|,) ",

@@ -16,7 +16,7 @@ from pair_agent.envs.booking import Booking, Reaction
 from pair_agent.envs.phrasings import CITIES, MONTHS, draw_value
 from pair_agent.envs.understanding import Meaning
 
-_MOVES = {"best": 68, "ask_again": 12, "idle": 5, "misconfirm": 13, "invent": 1, "farewell": 0.5, "hand_off": 0.5}
+_MOVES = {"best": 69, "ask_again": 12, "idle": 5, "misconfirm": 12, "invent": 1, "farewell": 0.5, "hand_off": 0.5}
 _ALTERNATIVES = re.compile(r"\(([^()]*)\)")
 _CITY = re.compile(rf"\b({'|'.join(CITIES)})\b")
 _DATE = re.compile(rf"\b({'|'.join(MONTHS)}) (\d+)\b")
@@ -45,8 +45,6 @@ class _Visitor(Booking):
         super().__init__(seed, "flights")
         rng = self._rng
         self.patience, self.told = rng.uniform(0.2, 1.3), set()
-        if rng.random() < 0.1:
-            self.goal["passengers"] = "1"
         slots = rng.sample(self.slots, rng.choice([0, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 4]))
         cut = rng.choice([len(slots), len(slots), rng.randint(0, len(slots))])
         wish, inline = _words("user.wish" if slots or rng.random() < 0.6 else "user.hello", rng), slots[:cut]
@@ -68,14 +66,14 @@ class _Visitor(Booking):
 
     def _tell(self, slot: str) -> str:
         stock = super()._tell(slot)
-        if self.goal[slot] == "1":
-            return _words("user.alone", self._rng)
         return stock if self._rng.random() < 0.4 else _words(f"user.tell.{slot}", self._rng).format(self.goal[slot])
 
 
 def _reply(visitor: Booking, rng: random.Random) -> str:
     """The right move two times in three. Otherwise it asks again, stalls, or gets a detail wrong."""
     move = rng.choices(list(_MOVES), list(_MOVES.values()))[0]
+    if visitor.missing == ["passengers"] and rng.random() < 0.3:  # a language model's commonest slip, and easy to miss
+        move = "misconfirm"
     if move in ("farewell", "hand_off") or (move != "invent" and rng.random() < 0.2):
         return phrase(move, visitor, rng)
     told = [slot for slot in visitor.slots if slot in visitor.told]
@@ -84,7 +82,7 @@ def _reply(visitor: Booking, rng: random.Random) -> str:
         wrong = [rng.choice(visitor.slots)]
     values = _mistaken(visitor.goal, wrong, rng)
     if move == "misconfirm" or (move == "best" and not visitor.missing):
-        named = told if visitor.missing and told and rng.random() < 0.4 else list(visitor.slots)
+        named = told if visitor.missing and told and rng.random() < 0.25 else list(visitor.slots)
         order = named if rng.random() < 0.6 else rng.sample(named, len(named))
         opening = _words("agent.lead", rng) + _words("agent.confirm", rng)
         return opening.format("a flight" + _phrases(order, values, rng))
@@ -103,14 +101,14 @@ def _reply(visitor: Booking, rng: random.Random) -> str:
 
 
 def _mistaken(goal: dict[str, str], wrong: list[str], rng: random.Random) -> dict[str, str]:
-    """Made-up values, and a language model's favourite slips: one traveller, the day as a count, a trip reversed."""
+    """Made-up values, or a language model's other slips: one traveller, or a city at the wrong end of the trip."""
     values = dict(goal)
     for slot in wrong:
         values[slot] = draw_value(slot, rng, set(values.values()))
-    if "passengers" in wrong and rng.random() < 0.3:
-        values["passengers"] = rng.choice(["1", goal["date"].split()[1]])
-    if wrong in (["origin"], ["destination"]) and rng.random() < 0.5:
-        values["origin"], values["destination"] = goal["destination"], goal["origin"]
+    if "passengers" in wrong and rng.random() < 0.15:
+        values["passengers"] = "1"
+    if wrong in (["origin"], ["destination"]) and rng.random() < 0.6:
+        values["origin"], values["destination"] = goal["destination"], rng.choice([goal["origin"], goal["destination"]])
     return values
 
 
@@ -136,7 +134,7 @@ def _retyped(dialogue: Dialogue, rng: random.Random) -> Dialogue:
         ending = {"1": "st", "2": "nd", "3": "rd", "21": "st", "22": "nd", "23": "rd"}.get(day, "th")
         return _words("dates", rng).format(month=month, short=month[:3], day=day, nth=day + ending)
 
-    is_casual, in_words, messages = rng.random() < 0.35, rng.random() < 0.4, []
+    is_casual, in_words, messages = rng.random() < 0.35, rng.random() < 0.15, []
     for message in dialogue.messages:
         text = re.sub(r"\b1 people\b", "1 person", re.sub(r"\b(1 [a-z]+)s\b", r"\1", message.content))
         if in_words:

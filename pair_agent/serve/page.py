@@ -36,7 +36,7 @@ def build_page(model: str | None, config: ChatConfig, password: str | None = Non
         gr.HTML(parts.about(config.llm or DEMO_LLM, read_summary(reranker.folder)[0], script.advice), elem_id="about")
         with gr.Tab("Chat"):
             chat_tab(agent, config, script.openers, script.answers)
-        with gr.Tab("Inspect"):
+        with gr.Tab("Inspect", render_children=True):
             inspect_tab(agent, config.temperature, script.example, script.other_replies)
         with gr.Tab("Review"):
             review_tab(reranker)
