@@ -52,7 +52,7 @@ class LocalGenerator:
     ) -> None:
         self.name, self._preamble = str(model), as_chat(preamble) if preamble else []
         self._seeds = random.Random(Sampling(**options).seed)
-        self._options = options | {"seed": None}
+        self._options: Record = options | {"seed": None}
         self._lock = threading.Lock()
         self.model, self.tokenizer = _load(model, adapter, device or ("cuda" if torch.cuda.is_available() else "cpu"))
         ends = self.model.generation_config.eos_token_id

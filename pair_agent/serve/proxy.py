@@ -131,7 +131,8 @@ def _chunks(completion: Record, with_usage: bool) -> Iterator[Record]:
     head = {name: value for name, value in completion.items() if name not in ("choices", "usage", "pair")}
     head["object"] = "chat.completion.chunk"
     for choice in completion["choices"]:
-        delta = {"role": "assistant"} | {name: value for name, value in choice["message"].items() if value is not None}
+        delta = {name: value for name, value in choice["message"].items() if value is not None}
+        delta["role"] = "assistant"
         if delta.get("tool_calls"):
             delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(delta["tool_calls"])]
         said = {"index": choice["index"], "delta": delta, "logprobs": choice.get("logprobs"), "finish_reason": None}

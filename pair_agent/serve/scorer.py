@@ -49,7 +49,8 @@ class _Lane:
 
     async def _drain(self) -> None:
         while self._waiting:
-            requests, futures, spent = [], [], 0
+            requests: list[Request] = []
+            futures, spent = [], 0
             while self._waiting and (not requests or spent + self._waiting[0][1] <= _BATCH_COST):
                 request, cost, future = self._waiting.popleft()
                 requests.append(request)
