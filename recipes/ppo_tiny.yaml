@@ -1,14 +1,24 @@
-simulate: 12000
+# pair ppo --config recipes/ppo_tiny.yaml -o runs/tiny
+# Everything on the simulator and a CPU: logs, PAIR, a new language model of 2 million parameters, and PPO.
+# Expect true success to rise from about 0.33 to about 0.5.
 env: flights
-model: tiny
-lora_rank: 0
-sft_epochs: 1
+simulate: 12000
 pair_dialogues: 1500
 pair_encoder_layers: 2
-pair_epochs: 8
-episodes: 1024
+pair_epochs: 6
+model: tiny
+sft_epochs: 1
+
+lora_rank: 0
+episodes: 512
 iteration_episodes: 32
 step_episodes: 8
-accumulation: 2
+accumulation: 2  # pairs like lengths, which saves padding
 learning_rate: 2.0e-4
+kl_weight: 0.01
+pair_decay_episodes: 512
 reply_tokens: 48
+check_every: 4
+check_episodes: 128
+test_episodes: 400
+refresh_every: 12
