@@ -103,11 +103,12 @@ def _played(model: str | Path | None, config: AbConfig) -> Comparison:
     played: dict[tuple[Source, Chooser, int], list[Conversation]] = {}
 
     def arm(name: str, source: Source, choose: Chooser | None, n: int) -> Arm:
-        key = (source, choose, n) if choose and n > 1 else (source, first_sample, 1)
-        name += f", best of {n}" if key[2] > 1 else ", first sample"
-        if key not in played:
-            played[key] = play(env, *key, config, name)
-        return Arm(name, played[key])
+        if not choose or n == 1:
+            choose, n = first_sample, 1
+        name += f", best of {n}" if n > 1 else ", first sample"
+        if (source, choose, n) not in played:
+            played[source, choose, n] = play(env, source, choose, n, config, name)
+        return Arm(name, played[source, choose, n])
 
     # B goes first: a language model then draws all its candidates at once, and A finds the first of them ready.
     arms = [arm(f"B, {name_b}" + " with PAIR" * bool(model), source_b, choosers.get("PAIR"), config.n)]

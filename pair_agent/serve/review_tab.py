@@ -48,7 +48,7 @@ def review_tab(reranker: Reranker) -> None:
         return read_for(reranker.folder, upload or simulate(_SAMPLE), ReviewConfig())
 
     @reporting
-    def start(upload: str | None, pick: Pick, count: float) -> tuple[Any, ...]:
+    def start(upload: str | None, pick: Pick, count: int) -> tuple[Any, ...]:
         config, logs = ReviewConfig(pick=pick, turns=count, max_dialogues=_DIALOGUES), read(upload)
         session = _Session(logs, choose_turns(reranker, logs, config, {}))
         return session, gr.update(visible=True), "", None, *_turn(session)
