@@ -97,9 +97,8 @@ def main() -> None:
         result |= agreements(columns, ["prefix", "dialogue"])
         # Looking at the schema helps, and never earns a step reward. Among queries, that reward is the right measure.
         queries = np.array([reply.text.upper().startswith("SELECT") for reply in sample.replies[: len(columns["key"])]])
-        result["queries_within_dialogue"] = agreements(
-            {n: x[queries] for n, x in columns.items()}, ["dialogue"]
-        ).popitem()[1]
+        among_queries = agreements({name: x[queries] for name, x in columns.items()}, ["prefix", "dialogue"])
+        result |= {f"queries_{name}": figures for name, figures in among_queries.items()}
     print(orjson.dumps(result).decode())
 
 
