@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field, PositiveInt
 from pair_agent.config import Config
 
 AgentName = Literal["random", "flawed", "oracle"]
+Domain = Literal["flights", "hotels", "both"]
 
 
 class SimulateConfig(Config):
@@ -16,7 +17,7 @@ class SimulateConfig(Config):
     """How many dialogues to generate."""
     agent: AgentName = "flawed"
     """Who answers the customers."""
-    domain: Literal["flights", "hotels", "both"] = "both"
+    domain: Domain = "both"
     """What the customers want to book."""
     unseen: bool = False
     """Use only the phrasings that are kept for evaluation."""

@@ -4,11 +4,12 @@ from functools import partial
 from pathlib import Path
 
 from pair_agent.envs.booking import Booking
+from pair_agent.envs.config import Domain
 from pair_agent.envs.imports import import_object
 from pair_agent.envs.protocol import Environment
 from pair_agent.errors import PairError
 
-DOMAINS = {"booking": "both", "flights": "flights", "hotels": "hotels"}
+DOMAINS: dict[str, Domain] = {"booking": "both", "flights": "flights", "hotels": "hotels"}
 """The simulator's names. With `-unseen` after one, its customers use the phrasings that are kept for evaluation."""
 
 

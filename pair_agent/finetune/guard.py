@@ -36,7 +36,7 @@ class HackingGuard:
             return None
         scores = score(self.best), score(dialogues)
         # A dialogue's total can rise while its turns get worse: by having fewer of them, or more.
-        for unit, mean in (("a turn", mean_score), ("a dialogue", lambda rows: np.mean(list(map(sum, rows))))):
+        for unit, mean in (("a turn", mean_score), ("a dialogue", _mean_total)):
             before, after = map(mean, scores)
             if after > before:
                 self.share /= 2
@@ -55,6 +55,10 @@ class HackingGuard:
 
 def mean_score(scores: Sequence[Sequence[float]]) -> float:
     return float(np.concatenate(scores).mean())
+
+
+def _mean_total(scores: Sequence[Sequence[float]]) -> float:
+    return sum(map(sum, scores)) / len(scores)
 
 
 def to_state(dialogues: Sequence[Dialogue]) -> list[Any]:

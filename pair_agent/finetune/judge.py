@@ -26,6 +26,8 @@ _REFRESH_EPISODES, _REFRESH_EPOCHS = 2000, 2
 
 
 class Judge:
+    reranker: Reranker
+
     def __init__(self, model: str, logs: Logs | None, config: PpoConfig, folder: Path) -> None:
         self.logs, self.config, self.folder = logs, config, folder
         self.norm, self.guard = RunningNorm(), HackingGuard()

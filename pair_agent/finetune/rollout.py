@@ -45,7 +45,7 @@ def play(policy: Policy, env: Environment, seeds: Sequence[int], split: Split, c
 
 
 def success(rollouts: Sequence[Rollout]) -> float:
-    return float(np.mean([rollout.dialogue.outcome for rollout in rollouts]))
+    return sum(rollout.dialogue.outcome or 0.0 for rollout in rollouts) / len(rollouts)
 
 
 def _play(policy: Policy, env: Environment, episodes: list[Episode], config: PpoConfig) -> list[Rollout]:

@@ -76,7 +76,7 @@ def _learn(logs: Logs, config: SftConfig, scratch: Path) -> tuple[Policy, SftSum
     if not len(training):
         raise PairError("No training dialogue is successful. Lower --min-outcome, or pass --dialogues all.")
     if config.model == TINY:
-        policy = tiny_policy((logs[index] for index in np.flatnonzero(logs.splits == "train")), config)
+        policy = tiny_policy((logs[index] for index in np.flatnonzero(logs.splits == "train").tolist()), config)
     else:
         policy = Policy.load(config.model, config)
 

@@ -63,8 +63,10 @@ class Stages:
         config, path = self.config, self.folder / PAIR
         if not (path / MANIFEST).exists():
             dialogues = draw(logs, config.pair_dialogues, config.seed) if config.pair_dialogues else logs
-            settings = {"encoder_layers": config.pair_encoder_layers, "epochs": config.pair_epochs, "seed": config.seed}
-            say(train(dialogues, path, TrainConfig(**settings, resume=True), alone=True).describe())
+            settings = TrainConfig(
+                encoder_layers=config.pair_encoder_layers, epochs=config.pair_epochs, seed=config.seed, resume=True
+            )
+            say(train(dialogues, path, settings, alone=True).describe())
         return str(path)
 
     def _warm_start(self, logs: Logs | None) -> Policy:

@@ -57,7 +57,7 @@ class PpoTrainer(GRPOTrainer):
         )
         self.remove_callback(PrinterCallback)
         self.beta = config.kl_weight  # only now, or TRL would load a reference model of its own
-        for module in self.model.modules():  # `disable_dropout` misses dropout that is a number and not a layer
+        for module in learner.policy.model.modules():  # `disable_dropout` misses what is a number and not a layer
             for name in [name for name, value in vars(module).items() if "dropout" in name and type(value) is float]:
                 setattr(module, name, 0.0)
 
@@ -68,7 +68,7 @@ class PpoTrainer(GRPOTrainer):
         log_ratios = (batch["old_per_token_logps"] - batch["ref_per_token_logps"]) * sampled
         divergence, tokens = self.accelerator.reduce(torch.stack([log_ratios.sum(), sampled.sum()]), "sum")
         self.learner.metrics["kl"] = (divergence / tokens).item()
-        self.model.train()
+        self.learner.policy.model.train()
         return batch | {"num_items_in_batch": tokens}
 
     def batch(self, rollouts: Sequence[Rollout], advantages: Sequence[Tensor]) -> dict[str, Tensor]:
