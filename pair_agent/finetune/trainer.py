@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from pair_agent.finetune.processes import my_share, pass_size, trainer_arguments
+from pair_agent.finetune.processes import pass_size, team, trainer_arguments
 from pair_agent.finetune.rollout import Rollout
 
 if TYPE_CHECKING:
@@ -57,18 +57,18 @@ class PpoTrainer(GRPOTrainer):
         )
         self.remove_callback(PrinterCallback)
         self.beta = config.kl_weight  # only now, or TRL would load a reference model of its own
-        for module in self.model.modules():  # `disable_dropout` misses dropout that is a number and not a layer
+        for module in learner.policy.model.modules():  # `disable_dropout` misses what is a number and not a layer
             for name in [name for name, value in vars(module).items() if "dropout" in name and type(value) is float]:
                 setattr(module, name, 0.0)
 
     def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
         rollouts, advantages = self.learner.collect()
-        batch = self.batch(my_share(rollouts), my_share(advantages))
+        batch = self.batch(team().share(rollouts), team().share(advantages))
         sampled = batch["tool_mask"]
         log_ratios = (batch["old_per_token_logps"] - batch["ref_per_token_logps"]) * sampled
         divergence, tokens = self.accelerator.reduce(torch.stack([log_ratios.sum(), sampled.sum()]), "sum")
         self.learner.metrics["kl"] = (divergence / tokens).item()
-        self.model.train()
+        self.learner.policy.model.train()
         return batch | {"num_items_in_batch": tokens}
 
     def batch(self, rollouts: Sequence[Rollout], advantages: Sequence[Tensor]) -> dict[str, Tensor]:
