@@ -62,7 +62,7 @@ def load_model(folder: Path) -> PairModel:
             if design.separate_encoders:
                 model.encoder.action_backbone = encoder(ACTION_ENCODER).backbone
         weights = load_file(folder / WEIGHTS)
-        model.learned.load_state_dict(_from_format_1(weights, model) if manifest.format_version <= 2 else weights)
+        model.learned.load_state_dict(_from_format_1(weights, model) if manifest.format_version == 1 else weights)
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError, ValidationError) as error:
         raise PairError(f"The model in {folder} is damaged: {' '.join(str(error).split())[:300]}") from None
     model.calibration = manifest.calibration
