@@ -1,11 +1,11 @@
 # pair ppo --config recipes/ppo_tiny.yaml -o runs/tiny
 # Everything on the simulator and a CPU: logs, PAIR, a new language model of 2 million parameters, and PPO.
-# Expect true success to rise from about 0.33 to about 0.5.
+# Expect true success to rise from about 0.35 to about 0.55.
 env: flights
 simulate: 12000
 pair_dialogues: 1500
 pair_encoder_layers: 2
-pair_epochs: 6
+pair_epochs: 8
 model: tiny
 sft_epochs: 1
 

@@ -1,6 +1,6 @@
 # pair simulate -o runs/flights.jsonl --domain flights --dialogues 2000
 # pair sft runs/flights.jsonl --config recipes/sft_smollm2.yaml -o runs/sft
-# A LoRA warm start on the successful dialogues. It wants a GPU: add --bf16 there.
+# A LoRA warm start on the successful dialogues. Meant for a GPU, with --bf16. It has not been run.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 lora_rank: 16
 epochs: 2
