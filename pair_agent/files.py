@@ -16,10 +16,11 @@ from pair_agent.errors import PairError
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic(path: Path, drafts: Path | None = None) -> Iterator[Path]:
     """Yield a scratch path at which to make a file or folder. It takes `path`'s place only if the block succeeds.
 
     A folder that exists stays, with whatever else it holds: it may be a mount point, or the working directory.
+    `drafts` is a folder on the same file system, in which to put the scratch path.
     """
     if is_stream(path):
         yield path
@@ -27,7 +28,8 @@ def atomic(path: Path) -> Iterator[Path]:
     path = path.expanduser().resolve()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{path.name}.", dir=path if path.is_dir() else path.parent))
+        drafts = drafts or (path if path.is_dir() else path.parent)
+        scratch = Path(tempfile.mkdtemp(prefix=f".{path.name}.", dir=drafts))
     except OSError as error:
         raise PairError(f"Cannot write {path}: {error.strerror}") from None
     try:
@@ -58,7 +60,7 @@ def is_stream(path: Path) -> bool:
 
 
 @contextmanager
-def lines_to(output: str | Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
+def lines_to(output: str | Path, drafts: Path | None = None) -> Iterator[IO[bytes] | gzip.GzipFile]:
     """A binary file for JSON Lines, written atomically: gzipped if its name says so, or standard output for "-"."""
     path = Path(output)
     if str(path) == "-":
@@ -69,7 +71,7 @@ def lines_to(output: str | Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
         raise PairError(f"Cannot write {path}: this output is JSON Lines. Name it .jsonl or .jsonl.gz.")
     else:
         with (
-            atomic(path) as draft,
+            atomic(path, drafts) as draft,
             gzip.open(draft, "ab", 3) if path.suffix.lower() == ".gz" else draft.open("ab") as file,
         ):
             yield file

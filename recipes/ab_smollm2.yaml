@@ -5,7 +5,7 @@ env: flights-unseen
 llm: HuggingFaceTB/SmolLM2-135M-Instruct
 n: 5
 curve: [5]
-episodes: 30
+episodes: 24
 temperature: 0.8
 max_tokens: 28
 prompt: >-

@@ -36,11 +36,11 @@ with open(f"rank{os.environ['RANK']}.json", "w") as file:
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory, desk, quick):
     """One launch runs all the commands, as each start costs seconds."""
-    folder, logs = tmp_path_factory.mktemp("launched"), desk(201)
+    folder, logs = tmp_path_factory.mktemp("launched"), desk(401)
     logs[0]["messages"] = logs[0]["messages"][:-1] * 30
     rows = [
         {"n": n, "messages": log["messages"][:3], "candidates": ["Where to?", f"{n}?"]}
-        for n, log in enumerate(logs * 3)
+        for n, log in enumerate(logs[:201] * 3)
     ]
     for name, records in (("logs", logs), ("rows", rows), ("bad", [*rows[:300], {"messages": []}])):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))

@@ -15,6 +15,7 @@ import transformers
 from jinja2 import TemplateError
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from pair_agent.agent.attention_cache import attends_to_all, make_room
 from pair_agent.agent.generator import Draw, as_chat
 from pair_agent.agent.templates import for_template, read_reply
 from pair_agent.config import Config
@@ -105,21 +106,30 @@ class LocalGenerator:
     def _sample(self, prompts: list[list[int]], n: int, sampling: Sampling) -> list[list[int]]:
         """The new tokens of each prompt's `n` samples, padded at the end."""
         width, device = max(map(len, prompts)), self.model.device
-        ids = torch.tensor([[self._pad] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
-        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
-        rows = torch.arange(len(prompts), device=device).repeat_interleave(n)
         known, cache = self._read_preamble
-        if len(prompts) > 1 or prompts[0][: len(known)] != known:
+        # What the prompts share, such as a system prompt, is read once. Their padding then follows it.
+        shared = _common_start(prompts) if len(prompts) == 1 or attends_to_all(self.model) else []
+        if shared[: len(known)] != known:
             known, cache = [], None
+        start = len(shared)
+        ids, mask = (
+            torch.tensor([row[:start] + [filler] * (width - len(row)) + row[start:] for row in table], device=device)
+            for table, filler in ((prompts, self._pad), ([[1] * len(prompt) for prompt in prompts], 0))
+        )
+        if (cache := self._read(ids[:1, len(known) : start], mask[:1, :start], copy.deepcopy(cache))) is not None:
+            cache.reorder_cache(ids.new_zeros(len(prompts)))
+        rows = torch.arange(len(prompts), device=device).repeat_interleave(n)
+        most = min(sampling.max_tokens, self._context - width)
         # All but the last token, from which `generate` takes over.
-        if (cache := self._read(ids[:, len(known) : -1], mask[:, :-1], copy.deepcopy(cache))) is not None:
+        if (cache := self._read(ids[:, start:-1], mask[:, :-1], cache)) is not None:
             cache.reorder_cache(rows)
+            make_room(cache, most)
         chance = sampling.model_dump(include={"temperature", "top_p", "top_k"}) if sampling.temperature else {}
         return self.model.generate(
             ids[rows],
             attention_mask=mask[rows],
             cache=cache,
-            max_new_tokens=min(sampling.max_tokens, self._context - width),
+            max_new_tokens=most,
             do_sample=bool(chance),
             eos_token_id=self._ends or None,
             pad_token_id=self._pad,
@@ -133,8 +143,7 @@ class LocalGenerator:
         """The tokens with which every prompt begins, and their keys and values."""
         if not self._preamble:
             return [], None
-        one, other = (self._prompt([{"role": "user", "content": text}], Sampling()) for text in "AB")
-        known = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))][:-1]
+        known = _common_start([self._prompt([{"role": "user", "content": text}], Sampling()) for text in "AB"])
         ids = torch.tensor([known], device=self.model.device)
         return known, self._read(ids, torch.ones_like(ids), None)
 
@@ -161,6 +170,11 @@ class LocalGenerator:
             written += len(row)
         usage = {"prompt_tokens": len(prompt), "completion_tokens": written, "total_tokens": len(prompt) + written}
         return Draw({"object": "chat.completion", "model": self.name, "choices": choices, "usage": usage})
+
+
+def _common_start(prompts: list[list[int]]) -> list[int]:
+    """Less its last token, so that each prompt has one of its own."""
+    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*prompts, strict=False))][:-1]
 
 
 def _load(model: str | Path, adapter: str | Path | None, device: str) -> tuple[Any, Any]:

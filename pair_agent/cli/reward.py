@@ -59,6 +59,7 @@ def rerank(
         "-"
     ),
     details: Annotated[bool, typer.Option("--details", help="Add each advantage, fit and uncertainty.")] = False,
+    resume: Annotated[bool, typer.Option(help="Use the scores of an interrupted job with the same output.")] = True,
     device: Annotated[
         str | None, typer.Option(help="Such as cpu or cuda:1. By default a GPU, if there is one.")
     ] = None,
@@ -70,4 +71,5 @@ def rerank(
     from pair_agent.rerank.reranker import Reranker
 
     team = Team.launched(device)
-    say(f"Reranked {rerank_file(Reranker.load(model, str(team.device)), rows, output, details, team):,} rows.")
+    count = rerank_file(Reranker.load(model, str(team.device)), rows, output, details, team, resume)
+    say(f"Reranked {count:,} rows.")

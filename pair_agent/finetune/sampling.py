@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import DynamicCache, DynamicLayer
+from transformers import DynamicCache
 
+from pair_agent.agent.attention_cache import RoomyLayer, make_room, without
 from pair_agent.errors import PairError
 from pair_agent.finetune.policy import Policy
 from pair_agent.rl.ppo import chosen, sample
@@ -59,6 +60,7 @@ def add_replies(
             )
             cache, state = output.cache, states.pop()
             if length == 1:
+                make_room(cache, limit)
                 for row, each in zip(rows, state.float().cpu(), strict=True):
                     row.turns.append(Turn(len(row.ids), [], each.clone()))
             log_probs = (output.logits[:, -1].float() / temperature).log_softmax(-1)
@@ -72,7 +74,7 @@ def add_replies(
             if ended:
                 for index, past in zip(ended, _pasts(cache, mask, ended), strict=True):
                     rows[index].past = past
-                if not (going := sorted(set(range(len(rows))) - set(ended))):
+                if not (going := without(len(rows), ended)):
                     return
                 kept = torch.tensor(going, device=policy.device)
                 cache.reorder_cache(kept)
@@ -103,7 +105,7 @@ def _pasts(cache: Any, mask: Tensor, rows: list[int]) -> Sequence[Tensor | None]
 
     Sliding windows and recurrent layers cannot be cut and joined so. Such a model reads the dialogue anew each turn.
     """
-    plain = all(type(layer) is DynamicLayer for layer in cache.layers)
+    plain = all(type(layer) is RoomyLayer for layer in cache.layers)
     tensors = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)] if plain else []
     if len({tensor.shape for tensor in tensors}) != 1:
         return [None] * len(rows)

@@ -1,25 +1,30 @@
-"""The vectors and grams of recent messages, in bounded memory."""
+"""Recent messages and conversations, in bounded memory."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from xxhash import xxh3_128
 
+from pair_agent.dialogue import Message
+from pair_agent.reward.batch import History
 from pair_agent.reward.cache import VectorCache
 from pair_agent.reward.encoder import TextEncoder
-from pair_agent.reward.grams import Grams
-from pair_agent.reward.texts import Text, TextTable, Vectors
+from pair_agent.reward.texts import Text, TextTable
 
-_ENTRY_BYTES = 450
-"""What Python adds to each entry's two arrays."""
+_ENTRY_BYTES = 500
+"""What Python adds to an entry's arrays."""
+_REACH = 16
+"""A conversation is recognised if it has grown by up to this many messages."""
 
 
-class TextCache:
+class Cache:
     """Forgets the least recently used first. It is keyed by hash, and so keeps no text alive."""
 
     def __init__(self, encoder: TextEncoder | VectorCache, megabytes: float) -> None:
         self._encoder, self._capacity = encoder, megabytes * 1e6
-        self._entries: OrderedDict[bytes, tuple[Vectors, Grams]] = OrderedDict()
+        self._entries: OrderedDict[bytes, tuple[Any, int]] = OrderedDict()
         self.bytes = 0
         self.encoded = 0
         """How many texts have been encoded so far."""
@@ -29,16 +34,37 @@ class TextCache:
         keys = [text.key for text in texts]
         if missing := {key: text for key, text in zip(keys, texts, strict=True) if key not in self._entries}:
             for (key, text), vector in zip(missing.items(), self._encoder.vectors(list(missing.values())), strict=True):
-                self._entries[key] = entry = (vector.copy(), text.grams)
-                self.bytes += _size(entry)
+                self._add(key, (vector.copy(), grams := text.grams), vector.nbytes + grams.nbytes)
             self.encoded += len(missing)
         for key in keys:
             self._entries.move_to_end(key)
-        vectors, grams = zip(*(self._entries[key] for key in keys), strict=True)
-        while self.bytes > self._capacity and self._entries:
-            self.bytes -= _size(self._entries.popitem(last=False)[1])
+        vectors, grams = zip(*(self._entries[key][0] for key in keys), strict=True)
+        self._trim()
         return TextTable.of(np.stack(vectors), grams)
 
+    def take_history(self, messages: Sequence[Message]) -> tuple[History | None, bytes]:
+        """What was kept of a shorter state of this conversation, and the key under which to keep the present one."""
+        parts = [f"{m.role} {len(text := m.text)} {text}".encode(errors="surrogatepass") for m in messages]
+        digest, history = xxh3_128(b"".join([b"history", *parts[:-_REACH]])), None
+        for part in parts[-_REACH:]:
+            history = self._remove(digest.digest()) or history
+            digest.update(part)
+        return history, digest.digest()
 
-def _size(entry: tuple[Vectors, Grams]) -> int:
-    return entry[0].nbytes + entry[1].nbytes + _ENTRY_BYTES
+    def keep_history(self, key: bytes, history: History) -> None:
+        self._remove(key)
+        self._add(key, history, sum(part.nbytes for part in history))
+        self._trim()
+
+    def _add(self, key: bytes, value: Any, size: int) -> None:
+        self._entries[key] = (value, size + _ENTRY_BYTES)
+        self.bytes += size + _ENTRY_BYTES
+
+    def _remove(self, key: bytes) -> Any:
+        value, size = self._entries.pop(key, (None, 0))
+        self.bytes -= size
+        return value
+
+    def _trim(self) -> None:
+        while self.bytes > self._capacity and self._entries:
+            self.bytes -= self._entries.popitem(last=False)[1][1]

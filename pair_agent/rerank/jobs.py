@@ -3,26 +3,39 @@
 import io
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import orjson
+from xxhash import xxh3_128
 
 from pair_agent.errors import PairError
 from pair_agent.files import lines_to
 from pair_agent.logs.containers import read_records
 from pair_agent.processes import Team
-from pair_agent.progress import progress
+from pair_agent.progress import progress, say
+from pair_agent.rerank.journal import Journal, journal_for
 from pair_agent.rerank.reranker import Request, Reranker
-
-Block = list[tuple[str, dict[str, Any]]]
-"""Rows, and where each is."""
 
 _BLOCK_ROWS, _BLOCK_CHARACTERS = 256, 4_000_000
 
 
+class _Block(NamedTuple):
+    rows: list[tuple[str, dict[str, Any]]]
+    """Where each is, and the row."""
+    key: bytes
+
+
 def rerank_file(
-    reranker: Reranker, source: str | Path, output: str | Path, details: bool = False, team: Team | None = None
+    reranker: Reranker,
+    source: str | Path,
+    output: str | Path,
+    details: bool = False,
+    team: Team | None = None,
+    resume: bool = True,
 ) -> int:
     """Write each row back as JSON Lines, with `scores` and `best`. Either path may be "-". Returns the rows' count.
 
@@ -30,40 +43,52 @@ def rerank_file(
     """
     team = team or Team.alone("cpu")
     team.check_all_can_read([source])
-    count, blocks = 0, _blocks(read_records(source))
-    with lines_to(output) if team.leads else nullcontext(io.BytesIO()) as file, progress("Reranking", None) as advance:
+    count = resumed = 0
+    blocks = _blocks(read_records(source), reranker.model.fingerprint())
+    with ExitStack() as stack:
+        journal = stack.enter_context(journal_for(Path(output), resume)) if team.leads else Journal()
+        file = stack.enter_context(lines_to(output, journal.folder)) if team.leads else io.BytesIO()
+        advance = stack.enter_context(progress("Reranking", None))
         while turn := list(islice(blocks, team.size)):
-            lines = team.each(lambda: b"".join(_reranked(reranker, block, details) for block in team.share(turn)))
-            file.writelines(lines if team.leads else ())
-            count += (rows := sum(map(len, turn)))
-            advance(rows)
+            known = team.gather([journal.get(block.key) for block in turn])[0]
+            mine = team.share(list(zip(turn, known, strict=True)))
+            shares = team.each(partial(_reranked, reranker, details, *mine[0]) if mine else lambda: (b"", b""))
+            for block, before, (scores, lines) in zip(turn, known, shares, strict=False):
+                if not before:
+                    journal.put(block.key, scores)
+                file.write(lines if team.leads else b"")
+                count, resumed = count + len(block.rows), resumed + len(block.rows) * bool(before)
+                advance(len(block.rows))
         if not count:
             raise PairError(f"{source} has no rows.")
+    if resumed:
+        say(f"{resumed:,} rows had been scored already.")
     return count
 
 
-def _blocks(records: Iterable[tuple[str, dict[str, Any]]]) -> Iterator[Block]:
-    block, characters = [], 0
+def _blocks(records: Iterable[tuple[str, dict[str, Any]]], model: str) -> Iterator[_Block]:
+    rows, characters, digest = [], 0, xxh3_128(model.encode())
     for where, row in records:
-        block.append((where, row))
-        characters += len(repr((row.get("messages"), row.get("candidates"))))
-        if len(block) == _BLOCK_ROWS or characters > _BLOCK_CHARACTERS:
-            yield block
-            block, characters = [], 0
-    if block:
-        yield block
+        rows.append((where, row))
+        digest.update(texts := repr((row.get("messages"), row.get("candidates"))).encode())
+        characters += len(texts)
+        if len(rows) == _BLOCK_ROWS or characters > _BLOCK_CHARACTERS:
+            yield _Block(rows, digest.digest())
+            rows, characters, digest = [], 0, xxh3_128(model.encode())
+    if rows:
+        yield _Block(rows, digest.digest())
 
 
-def _reranked(reranker: Reranker, block: Block, details: bool) -> bytes:
+def _reranked(reranker: Reranker, details: bool, block: _Block, known: bytes | None) -> tuple[bytes, bytes]:
+    """The block's details for the journal, and its lines."""
+    results = orjson.loads(known) if known else reranker.details_many([_request(*entry) for entry in block.rows])
     lines = []
-    for (_, row), results in zip(block, reranker.details_many([_request(*entry) for entry in block]), strict=True):
-        scores = [result.score for result in results]
-        row |= {"scores": scores, "best": scores.index(max(scores))}
-        if details:
-            row["details"] = results
+    for (_, row), candidates in zip(block.rows, results, strict=True):
+        scores = [candidate["score"] for candidate in candidates]
+        row |= {"scores": scores, "best": scores.index(max(scores))} | ({"details": candidates} if details else {})
         # The standard library writes back what others would not, such as huge integers and half emoji.
         lines.append(json.dumps(row, ensure_ascii=False, default=str).encode(errors="backslashreplace") + b"\n")
-    return b"".join(lines)
+    return known or orjson.dumps(results), b"".join(lines)
 
 
 def _request(where: str, row: dict[str, Any]) -> Request:

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 
 from pair_agent.dialogue import ROLES, Message
 from pair_agent.errors import PairError
 from pair_agent.logs.messages import parse_candidate, parse_messages
 from pair_agent.processes import Team
-from pair_agent.rerank.cache import TextCache
-from pair_agent.reward.batch import Batch
+from pair_agent.rerank.cache import Cache
+from pair_agent.reward.batch import Batch, History
 from pair_agent.reward.cache import VectorCache
 from pair_agent.reward.calibration import Details
 from pair_agent.reward.folder import find_folder, load_model
@@ -46,7 +47,7 @@ class Reranker:
 
     def __init__(self, model: PairModel, cache_megabytes: float = 64, disk: VectorCache | None = None) -> None:
         self.model = model
-        self.cache = TextCache(disk or model.encoder, cache_megabytes)
+        self.cache = Cache(disk or model.encoder, cache_megabytes)
         self._lock = threading.Lock()
 
     @classmethod
@@ -72,28 +73,44 @@ class Reranker:
 
     def details_many(self, requests: Sequence[Request]) -> list[list[Details]]:
         """As `details` on each request, but faster."""
+        with self._lock, torch.inference_mode():
+            if len(requests) != 1 or self.model.network.reads_tokens:
+                return self._details(requests, None)[0]
+            # A lone request may be the next turn of a conversation, of which only the new messages need reading.
+            past, key = self.cache.take_history(requests[0].messages)
+            results, history = self._details(requests, past)
+            if history:
+                self.cache.keep_history(key, history)
+            return results
+
+    def _details(self, requests: Sequence[Request], past: History | None) -> tuple[list[list[Details]], History | None]:
         texts: dict[Text, int] = {}
 
         def rows(some: Iterable[Text]) -> list[int]:
             return [texts.setdefault(text, len(texts)) for text in some]
 
+        known, history = len(past.states) if past else 0, None
         jobs = [
-            _Job(rows(map(Text.of, said)), [ROLES.index(m.role) for m in said], rows(map(self.model.text_of, offered)))
+            _Job(
+                rows(map(Text.of, said[known:])),
+                [ROLES.index(message.role) for message in said],
+                rows(map(self.model.text_of, offered)),
+            )
             for said, offered in requests
         ]
         results: list[list[Details]] = [[] for _ in jobs]
         if groups := _groups(jobs):
-            with self._lock:
-                table = self.cache.table(list(texts))
-                if self.model.network.reads_tokens:
-                    table = replace(table, tokens=self.model.encoder.token_ids(list(texts)))
-                for group in groups:
-                    details = self.model.details(*_batch([jobs[index] for index in group], table))
-                    for index, row in zip(group, details, strict=True):
-                        # By text, so that equal candidates tie exactly and the first of them wins.
-                        by_text = dict(zip(jobs[index].candidates, row, strict=False))
-                        results[index] = [Details(by_text[text]) for text in jobs[index].candidates]
-        return results
+            table = self.cache.table(list(texts))
+            if self.model.network.reads_tokens:
+                table = replace(table, tokens=self.model.encoder.token_ids(list(texts)))
+            for group in groups:
+                batch, choices = _batch([jobs[index] for index in group], table, past)
+                details, history = self.model.details(batch.compacted() if len(groups) > 1 else batch, choices)
+                for index, row in zip(group, details, strict=True):
+                    # By text, so that equal candidates tie exactly and the first of them wins.
+                    by_text = dict(zip(jobs[index].candidates, row, strict=False))
+                    results[index] = [Details(by_text[text]) for text in jobs[index].candidates]
+        return results, history
 
 
 class _Job(NamedTuple):
@@ -115,7 +132,7 @@ def _groups(jobs: list[_Job]) -> list[list[int]]:
     return groups
 
 
-def _batch(jobs: list[_Job], table: TextTable) -> tuple[Batch, Index]:
+def _batch(jobs: list[_Job], table: TextTable, past: History | None) -> tuple[Batch, Index]:
     """Successive turns of one conversation share one pass over it."""
     dialogues: list[_Job] = []
     owners = []
@@ -125,11 +142,11 @@ def _batch(jobs: list[_Job], table: TextTable) -> tuple[Batch, Index]:
             dialogues.pop()
         dialogues.append(job)
         owners.append(len(dialogues) - 1)
-    starts = offsets_of([len(dialogue.rows) for dialogue in dialogues])
+    starts = offsets_of([len(dialogue.roles) for dialogue in dialogues])
     rows = np.array([row for dialogue in dialogues for row in dialogue.rows], dtype=np.int64)
     roles = np.array([role for dialogue in dialogues for role in dialogue.roles], dtype=np.int8)
     widest = max(len(job.candidates) for job in jobs)
     wanted = np.array([job.candidates + job.candidates[:1] * (widest - len(job.candidates)) for job in jobs])
     candidates, choices = np.unique(wanted, return_inverse=True)
-    ends = starts[owners] + np.array([len(job.rows) for job in jobs])
-    return Batch(table, starts, rows, roles, np.array(owners), ends, candidates).compacted(), choices
+    ends = starts[owners] + np.array([len(job.roles) for job in jobs])
+    return Batch(table, starts, rows, roles, np.array(owners), ends, candidates, past), choices

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,22 @@ def on(device: torch.device, array: NDArray[Any] | Tensor) -> Tensor:
     return torch.as_tensor(array).to(device, non_blocking=True)
 
 
+class History(NamedTuple):
+    """What the turn-wise network has made of M messages. Of one dialogue, it is all that a later turn needs."""
+
+    states: Tensor
+    """(M, width)"""
+    directions: Tensor
+    """(M, vector size)"""
+    hashes: Index
+    owners: Index
+    """The messages' grams, and the message of each."""
+    recurrent: Tensor
+    """(2, 1, D, width) The LSTM's last output and cell."""
+    peaks: Tensor
+    """(D, features) The running maximum."""
+
+
 @dataclass(frozen=True)
 class Batch:
     """D dialogues with M messages in all, P prefixes and A candidates. Each text is in the table once."""
@@ -26,7 +42,7 @@ class Batch:
     starts: Index
     """(D + 1,) Dialogue d has the messages starts[d] to starts[d + 1]."""
     rows: Index
-    """(M,) The text of each message."""
+    """The text of each message, but for those of `past`."""
     roles: NDArray[np.int8]
     """(M,)"""
     dialogues: Index
@@ -35,6 +51,13 @@ class Batch:
     """(P,) The first message that each prefix does not hold."""
     candidates: Index
     """(A,) The text of each candidate."""
+    past: History | None = None
+    """Of a lone dialogue, its first messages. Each prefix holds at least one more."""
+
+    @property
+    def skipped(self) -> int:
+        """How many messages `past` has."""
+        return len(self.roles) - len(self.rows)
 
     def compacted(self) -> "Batch":
         """The same, with a table of only the texts that it uses. The network works on every row of its table."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch.nn import functional
 from xxhash import xxh3_64
 
 from pair_agent.errors import PairError
+from pair_agent.reward.backbone import Framed, States, token_states
 from pair_agent.reward.batch import on
 from pair_agent.reward.texts import Kind, Text, Tokens, Vectors
 
@@ -23,22 +24,8 @@ _POOLING_VERSION = 1
 """Raise it with any change to how a text becomes a vector, or caches would serve the old ones."""
 _CHARACTERS_PER_TOKEN = 12
 """Above any tokenizer's average, so that a huge text can be cut before it is tokenised."""
-
-
-class Framed(NamedTuple):
-    ids: Tokens
-    second: int | None
-    """Where the second segment starts, if the backbone tells segments apart."""
-
-
-class States(NamedTuple):
-    rows: Tensor
-    """(B,) Which of the inputs these are."""
-    mask: Tensor
-    """(B, T) 0 for padding."""
-    first: Tensor
-    last: Tensor
-    """(B, T, size) After the first layer and the last."""
+_OWN_CODE = {"trust_remote_code": False, "use_kernels": False}
+"""By default transformers fetches compiled kernels from the Hub, and a model must load without a network."""
 
 
 class TextEncoder(nn.Module):
@@ -82,7 +69,7 @@ class TextEncoder(nn.Module):
                 known = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
                 loader: Any = transformers.AutoModelForTextEncoding if known else transformers.AutoModel
                 backbone, report = loader.from_pretrained(
-                    name, config=config, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+                    name, config=config, dtype=torch.float32, output_loading_info=True, **_OWN_CODE
                 )
                 encoder = cls(backbone, transformers.AutoTokenizer.from_pretrained(name), budgets)
         except Exception as error:  # transformers, the Hub client and safetensors each raise their own kinds
@@ -122,22 +109,8 @@ class TextEncoder(nn.Module):
         return Framed(np.concatenate(pieces), sum(map(len, pieces[:3])) if types else None)
 
     def states(self, inputs: Sequence[Framed], of_actions: bool = False) -> Iterator[States]:
-        """Run the backbone, on batches of about equal length."""
         backbone = self.action_backbone if of_actions and self.action_backbone else self.backbone
-        device, precision = backbone.device, self.compute_type
-        for batch in _by_length([len(row.ids) for row in inputs], 1024 if device.type == "cpu" else 32768):
-            rows = [inputs[index] for index in batch]
-            places = np.arange(len(rows[-1].ids))
-            mask = places < np.array([len(row.ids) for row in rows])[:, None]
-            ids = np.full(mask.shape, self.tokenizer.pad_token_id or 0)
-            ids[mask] = np.concatenate([row.ids for row in rows])
-            arrays = {"input_ids": ids, "attention_mask": mask.astype(int)}
-            if rows[0].second is not None:
-                arrays["token_type_ids"] = (places >= np.array([row.second for row in rows])[:, None]).astype(int)
-            tensors = {name: on(device, array) for name, array in arrays.items()}
-            with torch.autocast(device.type, precision, enabled=precision != torch.float32):
-                layers = backbone(**tensors, output_hidden_states=True).hidden_states
-            yield States(on(device, np.array(batch)), tensors["attention_mask"].float(), layers[1], layers[-1])
+        return token_states(backbone, inputs, self.compute_type, self.tokenizer.pad_token_id or 0)
 
     def forward(self, texts: Sequence[Tokens], of_actions: bool = False) -> Tensor:
         """(texts, size), in fp32."""
@@ -147,11 +120,11 @@ class TextEncoder(nn.Module):
             for start in range(0, max(len(ids), 1), self._chunk)
             if len((chunk := self.framed(ids[start : start + self._chunk])).ids)
         ]
-        sums = torch.zeros(len(texts), 2, self.size, device=self.backbone.device)
-        owners = on(sums.device, np.array([row for row, _ in chunks], int))
-        for rows, mask, *layers in self.states([chunk for _, chunk in chunks], of_actions):
-            sums.index_add_(0, owners[rows], torch.cat([mask[:, None] @ layer.float() for layer in layers], 1))
-        return functional.layer_norm(sums, (self.size,)).mean(1)
+        sums = [torch.zeros(len(texts), self.size, device=self.backbone.device) for _ in range(2)]
+        owners = on(self.backbone.device, np.array([row for row, _ in chunks], int))
+        for inputs, _, *layers in self.states([chunk for _, chunk in chunks], of_actions):
+            sums = [total.index_add_(0, owners[inputs], x.float()) for total, x in zip(sums, layers, strict=True)]
+        return functional.layer_norm(torch.stack(sums), (self.size,)).mean(0)
 
     @torch.no_grad()
     def vectors(self, texts: Sequence[Text]) -> Vectors:
@@ -183,21 +156,6 @@ def _frame(probe: Encoding, typed: bool) -> tuple[list[Tokens], bool]:
         else:
             passed = sequence + 1
     return [np.array(mark, np.int32) for mark in marks], typed and any(probe.type_ids)
-
-
-def _by_length(lengths: list[int], tokens: int) -> Iterator[list[int]]:
-    """Batches of up to `tokens`, cut early where padding would cost more than another call."""
-    batch: list[int] = []
-    real = 0
-    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        padded = len(batch) * lengths[index]
-        if padded > tokens or padded - real > tokens // 16:
-            yield batch
-            batch, real = [], 0
-        batch.append(index)
-        real += lengths[index]
-    if batch:
-        yield batch
 
 
 @contextmanager

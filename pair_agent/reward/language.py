@@ -10,7 +10,7 @@ from pair_agent.errors import PairError
 from pair_agent.progress import say
 from pair_agent.reward.config import BuildConfig
 from pair_agent.reward.encoder import TextEncoder
-from pair_agent.reward.grams import SAMPLE_TEXTS, stockness
+from pair_agent.reward.grams import SAMPLE_TEXTS, Grams, stockness
 from pair_agent.reward.texts import Kind, Text
 
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
@@ -72,7 +72,8 @@ def foreign_share(speeches: Sequence[str], english: set[str]) -> float:
 
 
 def _affordable_layers(logs: Sequence[Dialogue], budgets: dict[Kind, int]) -> int:
-    seen, size, grams = set(), 1, []
+    seen, size = set(), 1
+    grams: list[Grams] = []
     for index in np.random.default_rng(0).permutation(len(logs)):
         for text in map(Text.of, logs[index].messages):
             if (key := text.key) not in seen:

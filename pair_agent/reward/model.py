@@ -4,9 +4,10 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
+from xxhash import xxh3_64
 
 from pair_agent.dialogue import Message
-from pair_agent.reward.batch import Batch, on
+from pair_agent.reward.batch import Batch, History, on
 from pair_agent.reward.calibration import Calibration, Details
 from pair_agent.reward.encoder import TextEncoder
 from pair_agent.reward.labels import Classes, LabelHeads
@@ -51,6 +52,13 @@ class PairModel(nn.Module):
         self.encoder.eval()
         return self
 
+    def fingerprint(self) -> str:
+        """A hash of all that decides a score."""
+        digest = xxh3_64(repr((self.encoder.fingerprint(), self.design, self.veto, self.calibration)).encode())
+        for weight in self.learned.state_dict().values():
+            digest.update(weight.cpu().contiguous().numpy().data)
+        return digest.hexdigest()
+
     def text_of(self, candidate: Message) -> Text:
         text = Text.of(candidate)
         return text._replace(kind="action") if self.design.separate_encoders else text
@@ -69,8 +77,8 @@ class PairModel(nn.Module):
         return self.network(batch, choices, self.encoder, vectors)
 
     @torch.no_grad()
-    def details(self, batch: Batch, choices: Index) -> list[list[Details]]:
-        """For the candidates that `choices`, (P, K), picks for each prefix."""
+    def details(self, batch: Batch, choices: Index) -> tuple[list[list[Details]], History | None]:
+        """For the candidates that `choices`, (P, K), picks for each prefix; and what a later turn can go on from."""
         batch, vectors = self.vectors_of(batch)
         output = self(batch, choices, vectors)
         fit = output.fit.gather(1, on(vectors.device, choices))
@@ -80,7 +88,7 @@ class PairModel(nn.Module):
             chances = [logits.softmax(-1).tolist() for logits in self.labels(output)]
             for prefix, choice in np.ndindex(choices.shape):
                 self._label(rows[prefix][choice], [label[prefix][choice] for label in chances])
-        return rows
+        return rows, output.history
 
     def _label(self, details: Details, chances: list[list[float]]) -> None:
         labels = details["labels"] = {

@@ -32,5 +32,5 @@ class Novelty(nn.Module):
         distances = ((vectors - self.mean) @ self.whitener).square().mean(1).log1p()
         candidates = batch.candidates[choices]
         newest, said = candidates.copy(), batch.ends > batch.starts[batch.dialogues]
-        newest[said] = batch.rows[batch.ends[said] - 1, None]
+        newest[said] = batch.rows[batch.ends[said] - batch.skipped - 1, None]
         return distances[on(vectors.device, candidates)] + distances[on(vectors.device, newest)]

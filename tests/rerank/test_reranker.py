@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from pair_agent import PairError, Reranker
+from pair_agent.rerank.reranker import Request
 from pair_agent.reward import encoder
 
 
@@ -107,6 +108,32 @@ def test_a_live_conversation_encodes_only_its_new_messages(model_folder):
     assert reranker.cache.encoded == 5
     reranker.score(COMPLETE, ["Shall I book?"])
     assert reranker.cache.encoded == 7
+
+
+def test_conversations_that_grow_branch_and_change_score_as_if_read_anew(model_folder, desk):
+    live, fresh = Reranker.load(model_folder), Reranker.load(model_folder)
+    rng, pool = random.Random(0), [message for row in desk(5, seed=4) for message in row["messages"]]
+    pool += [{"role": "tool", "content": "Oslo, March 3"}, {"role": "system", "content": "Be kind."}]
+    conversations, requests = [[], [], []], []
+    for _ in range(60):
+        messages = conversations[rng.randrange(3)]
+        messages += rng.choices(pool, k=rng.choice([0, 1, 2, 2, 2, 20]))
+        if messages and rng.random() < 0.15:
+            index = rng.randrange(len(messages))
+            messages[index] = rng.choice([agent, user])(messages[index]["content"])
+        requests.append((list(messages), [message["content"] for message in rng.sample(pool, 3)]))
+    one_by_one = [[list(details.values()) for details in live.details(*request)] for request in requests]
+    together = fresh.details_many([Request.parse(*request) for request in requests])
+    together = np.array([[list(details.values()) for details in row] for row in together])
+    assert (np.abs(one_by_one - together).max((0, 1)) < 0.03 * together.std((0, 1))).all()
+
+
+def test_the_next_turn_runs_the_sequence_model_on_the_new_messages_only(model_folder):
+    reranker, lengths = Reranker.load(model_folder), []
+    reranker.model.network.sequence.register_forward_pre_hook(lambda _, given: lengths.append(given[0].shape[1]))
+    for messages in (DATED * 50, DATED * 50 + COMPLETE[3:]):
+        reranker.score(messages, ["Shall I book?"])
+    assert lengths == [151, 2]
 
 
 def test_the_last_turn_of_a_long_history_and_the_end_of_a_long_reply_count(reranker):

@@ -112,3 +112,18 @@ def test_an_encoder_that_cannot_read_the_logs_is_refused(tiny_encoder):
 def test_a_folder_that_is_no_encoder_is_a_clear_error(tmp_path):
     with pytest.raises(PairError, match="Cannot load the encoder"):
         TextEncoder.load(tmp_path, BUDGETS)
+
+
+def test_packed_tokens_get_the_states_that_transformers_gives_each_input_alone():
+    encoder = TextEncoder.load(ENGLISH, BUDGETS, layers=2)
+    encoder.precision, rng = torch.float32, np.random.default_rng(0)
+    for parts in (1, 2):
+        inputs = [encoder.framed(*(rng.integers(999, 9999, rng.integers(40)) for _ in range(parts))) for _ in range(60)]
+        batches = list(encoder.states(inputs))
+        owners, _, first, last = (torch.cat(column) for column in zip(*batches, strict=True))
+        assert len(batches) > 1
+        for index, (ids, second) in enumerate(inputs):
+            types = (torch.arange(len(ids)) >= (second or len(ids))).long()
+            alone = encoder.backbone(torch.tensor(ids)[None], token_type_ids=types[None], output_hidden_states=True)
+            for ours, theirs in zip((first, last), alone.hidden_states[1:], strict=True):
+                torch.testing.assert_close(ours[owners == index], theirs[0], atol=1e-4, rtol=0)

@@ -3,7 +3,7 @@ import random
 import numpy as np
 
 from pair_agent.dialogue import ROLES
-from pair_agent.reward.batch import Batch
+from pair_agent.reward.batch import Batch, History
 from pair_agent.reward.grams import SHAPE_BITS, grams_of
 from pair_agent.reward.networks.overlap import _places
 from pair_agent.reward.texts import TextTable, offsets_of
@@ -41,7 +41,8 @@ def test_places_agree_with_a_plain_reading_of_each_prefix():
             np.array([starts[d] + n for d, n in prefixes]),
             np.arange(6),
         )
-        rows, places = _places(batch, table.grams >> SHAPE_BITS)
+        history = History(None, None, table.grams[batch.rows] >> SHAPE_BITS, np.arange(len(flat)), None, None)
+        rows, places = _places(batch, history, table.grams >> SHAPE_BITS)
         for column, (d, n) in enumerate(prefixes):
             prefix = dialogues[d][:n]
             spoke = [0, 0, 0] + [index for index, (role, _) in enumerate(prefix) if role == "agent"]

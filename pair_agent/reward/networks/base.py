@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
-from pair_agent.reward.batch import Batch
+from pair_agent.reward.batch import Batch, History
 from pair_agent.reward.config import Architecture, Fusion
 from pair_agent.reward.encoder import TextEncoder
 from pair_agent.reward.texts import Index
@@ -39,6 +39,7 @@ class Output(NamedTuple):
     """(P, 1 or K, width) and (P, K, width) What the label heads see."""
     answers: Tensor | None = None
     """(messages heard, A) Logits for: this message answers this candidate."""
+    history: History | None = None
 
 
 class Network(nn.Module):

@@ -6,8 +6,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pair_agent.dialogue import ROLES
+from pair_agent.reward.backbone import Framed
 from pair_agent.reward.batch import Batch, on
-from pair_agent.reward.encoder import Framed, TextEncoder, both_ends
+from pair_agent.reward.encoder import TextEncoder, both_ends
 from pair_agent.reward.networks.attention import CrossAttention
 from pair_agent.reward.networks.base import UNSCORED, Design, Network, Output
 from pair_agent.reward.texts import Index, Text, Tokens, offsets_of
@@ -101,8 +102,8 @@ def _read(
     device, length = encoder.backbone.device, max(len(row.ids) for row in inputs) * keep
     means, tokens = (torch.zeros(len(inputs), *shape, encoder.size, device=device) for shape in ((), (length,)))
     held = torch.zeros(len(inputs), length, dtype=torch.bool, device=device)
-    for rows, mask, _, last in encoder.states(inputs, of_actions):
-        means[rows] = (mask[:, None] @ last.float())[:, 0]
+    for rows, places, _, last in encoder.states(inputs, of_actions):
+        means.index_add_(0, rows, last.float())
         if keep:
-            tokens[rows, : mask.shape[1]], held[rows, : mask.shape[1]] = last.float(), mask > 0
+            tokens[rows, places], held[rows, places] = last.float(), True
     return functional.layer_norm(means, (encoder.size,)), tokens, held

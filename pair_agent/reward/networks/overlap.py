@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pair_agent.reward.batch import Batch, on
+from pair_agent.reward.batch import Batch, History, on
 from pair_agent.reward.grams import SHAPE_BITS, SHAPES, VALUE_SHAPES
 from pair_agent.reward.networks.turn_encoder import GRAM_SIZE, Texts
 from pair_agent.reward.texts import Index, owners, spans
@@ -16,6 +16,7 @@ _COPIES = 4
 """The first four places are also checked for a copy of the whole candidate, and the third for invented values."""
 MATCHES = PLACES + _COPIES + len(VALUE_SHAPES)
 _WIDTH = 32
+_SIEVE = 1 << 15
 _IS_VALUE = np.array([np.isin(np.arange(SHAPES), kind) for kind in VALUE_SHAPES])
 
 
@@ -30,14 +31,14 @@ class Overlap(nn.Module):
         nn.init.zeros_(self.worth.weight)
         nn.init.constant_(self.worth.bias, 0.05)
 
-    def forward(self, batch: Batch, texts: Texts, actions: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, batch: Batch, history: History, texts: Texts, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The matches, (MATCHES, A, P), and what each candidate would score in each place if all matched, (A, PLACES).
 
         `actions` is (A, size).
         """
         entries, offsets = spans(batch.table.offsets, batch.candidates)
         grams, owned_by = batch.table.grams[entries], owners(offsets)
-        place_rows, places = _places(batch, grams >> SHAPE_BITS)
+        place_rows, places = _places(batch, history, grams >> SHAPE_BITS)
         arrays = (owned_by, grams % (1 << SHAPE_BITS), place_rows, offsets[:-1], 1 / np.diff(offsets)[owned_by])
         owner, shapes, rows, starts, shares = (on(actions.device, array) for array in arrays)
         slots = texts.slots[on(actions.device, entries)]
@@ -59,14 +60,16 @@ class Overlap(nn.Module):
         )
 
 
-def _places(batch: Batch, hashes: Index) -> tuple[Index, list[Tensor]]:
+def _places(batch: Batch, history: History, hashes: Index) -> tuple[Index, list[Tensor]]:
     """For each of the candidates' gram hashes its row, and for each place which prefixes hold it: (rows, P)."""
-    entries, offsets = spans(batch.table.offsets, batch.rows)
-    history, messages = batch.table.grams[entries] >> SHAPE_BITS, owners(offsets)
     wanted, columns = np.unique(hashes, return_inverse=True)
-    found = np.searchsorted(wanted, history)
-    first_prefix = np.searchsorted(batch.ends, messages, side="right")
-    keep = (np.append(wanted, -1)[found] == history) & (first_prefix < len(batch.ends))
+    # A search is slow on a long history, of whose grams a look at their low bits rules out nearly all.
+    sieve = np.zeros(_SIEVE, bool)
+    sieve[wanted % _SIEVE] = True
+    likely = np.flatnonzero(sieve[history.hashes & (_SIEVE - 1)])
+    said, messages = history.hashes[likely], history.owners[likely]
+    found, first_prefix = np.searchsorted(wanted, said), np.searchsorted(batch.ends, messages, side="right")
+    keep = (np.append(wanted, -1)[found] == said) & (first_prefix < len(batch.ends))
     messages, first_prefix = messages[keep], first_prefix[keep]
     shared, found = np.unique(found[keep], return_inverse=True)
     row_of = np.full(len(wanted), len(shared))  # grams that no prefix holds share one empty row

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pair_agent.reward.batch import Batch, on
+from pair_agent.reward.batch import Batch, History, on
 
 _HEADS, _HEAD_SIZE = 4, 32
 """A reply may ask for several things, and a message may give several."""
@@ -22,10 +22,10 @@ class Recall(nn.Module):
         super().__init__()
         self.question, self.answer = nn.Linear(width, _HEADS * _HEAD_SIZE), nn.Linear(width, _HEADS * _HEAD_SIZE)
 
-    def forward(self, batch: Batch, messages: Tensor, actions: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, batch: Batch, history: History, actions: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         """What each search found, (RECALLS, A, P); and logits for "this answers that", (messages heard, A).
 
-        `messages` is (M, width), `actions` is (A, width), and `directions` has a row for each text of the table.
+        `actions` is (A, width), and `directions` has a row for each text of the table.
         """
         heard, spoken = np.flatnonzero(batch.heard), np.flatnonzero(batch.spoken)
         device, offered = actions.device, directions[on(actions.device, batch.candidates)]
@@ -36,10 +36,10 @@ class Recall(nn.Module):
             return (evidence @ on(device, held).float()).log1p()
 
         def likeness(positions: np.ndarray) -> Tensor:
-            cosines = offered @ directions[on(device, batch.rows[positions])].T
+            cosines = offered @ history.directions.index_select(0, on(device, positions)).T
             return found(positions, 2 * ((cosines - 1) * sharpness).exp())
 
-        questions, keys = self.question(actions), self.answer(messages.index_select(0, on(device, heard)))
+        questions, keys = self.question(actions), self.answer(history.states.index_select(0, on(device, heard)))
         answers = torch.einsum("ahd,mhd->ham", *(x.unflatten(1, (_HEADS, _HEAD_SIZE)) for x in (questions, keys))) / 4
         recalls = [found(heard, functional.softplus(answers - 1)), likeness(heard), likeness(spoken)]
         return torch.cat(recalls), answers.logsumexp(0).T

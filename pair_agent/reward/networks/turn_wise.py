@@ -5,14 +5,15 @@ import torch
 from torch import Tensor, nn
 
 from pair_agent.dialogue import ROLES
-from pair_agent.reward.batch import Batch, on
+from pair_agent.reward.batch import Batch, History, on
 from pair_agent.reward.encoder import TextEncoder
+from pair_agent.reward.grams import SHAPE_BITS
 from pair_agent.reward.networks.attention import CrossAttention
 from pair_agent.reward.networks.base import Design, Network, Output
 from pair_agent.reward.networks.overlap import MATCHES, PLACES, Overlap
 from pair_agent.reward.networks.recall import RECALLS, Recall
-from pair_agent.reward.networks.turn_encoder import TurnEncoder
-from pair_agent.reward.texts import Index
+from pair_agent.reward.networks.turn_encoder import Texts, TurnEncoder
+from pair_agent.reward.texts import Index, owners, spans
 
 _SHARED, _FUSED = 128, 64
 """The sizes of the spaces in which prefixes and candidates meet, for the fit and for the advantage."""
@@ -47,16 +48,16 @@ class TurnWise(Network):
         self.attention = CrossAttention(width, _FUSED) if design.fusion == "cross-attention" else None
 
     def forward(self, batch: Batch, choices: Index, encoder: TextEncoder, vectors: Tensor) -> Output:
-        texts, roles = self.turns(batch.table, vectors), self._tensor(batch.roles)
+        texts, roles = self.turns(batch.table, vectors), self._tensor(batch.roles[batch.skipped :])
         messages, actions = (
             texts.states.index_select(0, self._tensor(rows)) for rows in (batch.rows, batch.candidates)
         )
         messages = self.norm(messages * self.role_gain.index_select(0, roles) + self.role.index_select(0, roles))
         actions = self.action(self.norm(actions + self.role[ROLES.index("agent")]))
-        prefixes = self._prefixes(batch, messages)
+        prefixes, history = self._read(batch, texts, messages)
 
-        matches, attainable = self.overlap(batch, texts, actions)
-        recalls, answers = self.recall(batch, messages, actions, texts.directions)
+        matches, attainable = self.overlap(batch, history, texts, actions)
+        recalls, answers = self.recall(batch, history, actions, texts.directions)
         evidence = torch.cat([matches, recalls])  # (_EVIDENCE, A, P)
 
         gates = self.prefix_gates(prefixes).T[:, None] + self.action_gates(actions).T[..., None]
@@ -71,25 +72,37 @@ class TurnWise(Network):
         pair = self.evidence_fusion(torch.cat([pair, attainable[chosen] - pair[..., :PLACES]], -1))
         prefix, action = self.prefix_fusion(prefixes)[:, None], self.action_fusion(actions)[chosen]
         if self.attention:
-            places = np.arange(len(messages))
+            places = np.arange(len(batch.roles))
             held = (places >= batch.starts[batch.dialogues, None]) & (places < batch.ends[:, None])
-            prefix = prefix + self.attention(actions[chosen], messages[None], on(messages.device, held))
+            prefix = prefix + self.attention(actions[chosen], history.states[None], on(messages.device, held))
         advantage = self.fusion(torch.cat([prefix * action, action, pair, pair * action], -1))[..., 0]
-        return Output(fit.T, advantage, prefixes[:, None], actions[chosen], answers)
+        return Output(fit.T, advantage, prefixes[:, None], actions[chosen], answers, history)
 
-    def _prefixes(self, batch: Batch, messages: Tensor) -> Tensor:
-        """(M, width) -> (P, width), from the recurrent state and the newest message."""
-        # Position 0 of each padded dialogue is its empty prefix.
+    def _read(self, batch: Batch, texts: Texts, messages: Tensor) -> tuple[Tensor, History]:
+        """The prefixes, (P, width), from the recurrent state and the newest message; and the history so far."""
+        past = batch.past
+        dialogues, ends = (messages[None], batch.ends - batch.skipped - 1) if past else self._padded(batch, messages)
+        states, recurrent = self.sequence(dialogues, past.recurrent.unbind() if past else None)
+        peaks = self.notice(dialogues).relu().cummax(1)[0]
+        peaks = peaks.maximum(past.peaks) if past else peaks
+        state, peak, newest = (x.flatten(0, 1).index_select(0, self._tensor(ends)) for x in (states, peaks, dialogues))
+        prefixes = self.prefix(torch.cat([state + self.noticed(peak), newest], 1))
+
+        entries, offsets = spans(batch.table.offsets, batch.rows)
+        hashes, owned_by = batch.table.grams[entries] >> SHAPE_BITS, owners(offsets) + batch.skipped
+        directions = texts.directions.index_select(0, self._tensor(batch.rows))
+        if past:
+            messages, directions = torch.cat([past.states, messages]), torch.cat([past.directions, directions])
+            hashes, owned_by = np.append(past.hashes, hashes), np.append(past.owners, owned_by)
+        return prefixes, History(messages, directions, hashes, owned_by, torch.stack(recurrent), peaks[:, -1].clone())
+
+    def _padded(self, batch: Batch, messages: Tensor) -> tuple[Tensor, Index]:
+        """(D, length, width), where position 0 of each dialogue is its empty prefix; and each prefix's flat index."""
         length = int(np.diff(batch.starts).max()) + 1
         shift = np.arange(len(batch.starts) - 1) * length - batch.starts[:-1]
         positions = self._tensor(np.arange(len(messages)) + shift[batch.dialogue_of] + 1)
         padded = messages.new_zeros(len(shift) * length, messages.shape[1]).index_copy(0, positions, messages)
-        dialogues, ends = padded.view(len(shift), length, -1), self._tensor(batch.ends + shift[batch.dialogues])
-        states, peaks, newest = (
-            x.flatten(0, 1).index_select(0, ends)
-            for x in (self.sequence(dialogues)[0], self.notice(dialogues).relu().cummax(1)[0], dialogues)
-        )
-        return self.prefix(torch.cat([states + self.noticed(peaks), newest], 1))
+        return padded.view(len(shift), length, -1), batch.ends + shift[batch.dialogues]
 
     def _tensor(self, indices: np.ndarray) -> Tensor:
         return on(self.role.device, indices.astype(np.int64))

@@ -1,0 +1,130 @@
+"""PAIR beside sentence-transformers' CrossEncoder and bi-encoder, in one run, on one backbone and the same threads.
+
+    python -m benchmarks.rerank_speed MODEL [MODEL ...] --logs LOGS
+
+Every request has 8 logged replies as candidates, and no reply is ever offered twice to one model. The peers have the
+whole backbone, and the first MODEL's. The file's rows would take them many minutes, so they are timed on a sample of
+its dialogues, and their start-up is not counted.
+"""
+
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+import typer
+from rich import print
+from rich.table import Table
+
+from benchmarks.rerank_peers import Request, Scorer, bi_encoder, cross_encoders
+from pair_agent import Reranker, load_logs
+from pair_agent.logs.messages import to_openai
+from pair_agent.processes import Team
+from pair_agent.reward.training.summary import read_summary
+
+HISTORY, LONG_HISTORY, CANDIDATES, WARM_UP = 21, 201, 8, 3
+
+
+class Supply:
+    """Dialogues and replies, of which none is given twice."""
+
+    def __init__(self, logs: str, seed: int) -> None:
+        rng, self._dialogues = random.Random(seed), [list(map(to_openai, d.messages)) for d in load_logs(logs)]
+        self._replies = list(
+            dict.fromkeys(m["content"] for d in self._dialogues for m in d if m["role"] == "assistant")
+        )
+        rng.shuffle(self._dialogues)
+        rng.shuffle(self._replies)
+
+    def candidates(self) -> list[str]:
+        if len(self._replies) < CANDIDATES:
+            sys.exit("These logs have too few distinct replies. Lower --rows.")
+        return [self._replies.pop() for _ in range(CANDIDATES)]
+
+    def history(self, length: int) -> list[Any]:
+        """The start of a dialogue, or of several joined."""
+        messages: list[Any] = []
+        while len(messages) < length:
+            messages += dialogue if len(dialogue := self._dialogues.pop()) >= HISTORY else []
+        return messages[:length]
+
+    def turns(self, rows: int) -> Iterator[list[Request]]:
+        """Every agent turn of each dialogue, until there are `rows`."""
+        while rows > 0:
+            messages = self._dialogues.pop()
+            ends = [index for index, message in enumerate(messages) if message["role"] == "assistant"][:rows]
+            yield [(messages[:end], self.candidates()) for end in ends]
+            rows -= len(ends)
+
+
+def seconds(score: Scorer, requests: Sequence[Request]) -> float:
+    start = time.perf_counter()
+    score(requests)
+    return time.perf_counter() - start
+
+
+def median_ms(score: Scorer, requests: Sequence[Request]) -> float:
+    return 1000 * float(np.median([seconds(score, [request]) for request in requests][WARM_UP:]))
+
+
+def next_turn_ms(reranker: Reranker, supply: Supply, count: int) -> list[float]:
+    """At the usual length and the long one, in turn, so that both meet the same machine."""
+    times = []
+    for length in (HISTORY, LONG_HISTORY) * count:
+        messages = supply.history(length)
+        for end in (-4, -2):
+            reranker.score(messages[:end], supply.candidates())
+        times.append(seconds(reranker.score_many, [(messages, supply.candidates())]))
+    return (1000 * np.median(np.reshape(times, (-1, 2)), 0)).tolist()
+
+
+def command_seconds(model: str, dialogues: Sequence[Sequence[Request]]) -> float:
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = [json.dumps({"messages": m, "candidates": c}) + "\n" for turns in dialogues for m, c in turns]
+        Path(scratch, "in").write_text("".join(rows))
+        command = [sys.executable, "-m", "pair_agent", "rerank", model, f"{scratch}/in", "-o", f"{scratch}/out"]
+        return seconds(lambda _: subprocess.run(command, check=True), [])
+
+
+def main(
+    models: list[str], logs: Annotated[str, typer.Option()], rows: int = 10_000, count: int = 40, seed: int = 0
+) -> None:
+    device, backbone = Team.alone().device, read_summary(Path(models[0]))[0].encoder
+    supply = Supply(logs, seed)
+    unseen = [(supply.history(HISTORY), supply.candidates()) for _ in range(count)]
+    dialogues = list(Supply(logs, seed + 1).turns(rows))
+    sample = [turn for turns in dialogues[: 12 if device.type == "cpu" else 200] for turn in turns]
+
+    settings = cross_encoders(backbone, device)
+    tried = {name: median_ms(score, unseen[: WARM_UP + 5]) for name, score in settings.items()}
+    print(f"CrossEncoder's settings, in ms: { {name: round(ms, 1) for name, ms in tried.items()} }")
+    fastest = min(tried, key=tried.__getitem__)
+    results = {}
+    for name, score in ((f"CrossEncoder, {fastest}", settings[fastest]), ("Bi-encoder", bi_encoder(backbone, device))):
+        # They keep nothing between requests, so the next turn costs what a new history does.
+        results[name] = [ms := median_ms(score, unseen), ms, seconds(score, sample) * rows / len(sample), None]
+    for model in models:
+        reranker = Reranker.load(model)
+        first = median_ms(reranker.score_many, unseen)
+        short, long = next_turn_ms(reranker, supply, count)
+        name = f"PAIR, {reranker.model.encoder.backbone.config.num_hidden_layers} layers ({model})"
+        results[name] = [first, short, command_seconds(model, dialogues), long / short]
+
+    title = f"{device.type}, {torch.get_num_threads()} threads; in brackets, times as fast as the CrossEncoder"
+    table = Table("", "New history, ms", "Next turn, ms", f"{rows:,} rows, s", "200 messages / 20", title=title)
+    peer = next(iter(results.values()))
+    for name, (*times, growth) in results.items():
+        cells = [f"{ours:.1f} ({theirs / ours:.1f}x)" for ours, theirs in zip(times, peer, strict=False)]
+        table.add_row(name, *cells, f"{growth:.2f}" if growth else "")
+    print(table)
+
+
+if __name__ == "__main__":
+    typer.run(main)
