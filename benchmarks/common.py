@@ -18,13 +18,22 @@ Scorer = Callable[[Sequence[Case]], list[list[float]]]
 def train_timed(records: Iterable[dict[str, Any]], folder: Path, flags: Sequence[str], cache: bool) -> dict[str, float]:
     """Run `pair train` in a process of its own, with an empty cache unless `cache`. The model is folder/model."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "logs.jsonl").write_bytes(b"".join(orjson.dumps(record) + b"\n" for record in records))
-    command = [sys.executable, "-m", "pair_agent", "train", folder / "logs.jsonl", "-o", folder / "model", *flags]
+    write_records(records, folder / "logs.jsonl")
+    arguments = ["train", folder / "logs.jsonl", "-o", folder / "model", *flags]
+    return pair_timed(arguments if cache else [*arguments, "--cache-dir", folder / "cache"])
+
+
+def write_records(records: Iterable[dict[str, Any]], path: Path) -> None:
+    with path.open("wb") as file:
+        file.writelines(orjson.dumps(record) + b"\n" for record in records)
+
+
+def pair_timed(arguments: Sequence[Any]) -> dict[str, float]:
     start = time.perf_counter()
-    process = subprocess.Popen(command if cache else [*command, "--cache-dir", folder / "cache"], stdout=sys.stderr)
+    process = subprocess.Popen([sys.executable, "-m", "pair_agent", *arguments], stdout=sys.stderr)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit("Training failed.")
+        sys.exit(f"pair {arguments[0]} failed.")
     return {
         "seconds": round(time.perf_counter() - start),
         "cpu_seconds": round(usage.ru_utime + usage.ru_stime),

@@ -4,7 +4,8 @@ python -m benchmarks.ppo tune FOLDER      # on seed 0, equally many settings wit
 python -m benchmarks.ppo compare FOLDER   # each one's best settings on seeds 1 to 3; writes FOLDER/compare.png
 python -m benchmarks.ppo domains FOLDER   # flights, then hotels, with and without EWC
 
-Further flags go to every `pair ppo`.
+All seeds share one warm start and one PAIR model. The curves are those of the training episodes: each has a new
+customer, and is played before it is learned from. Further flags go to every `pair ppo`.
 """
 
 import argparse
@@ -21,18 +22,20 @@ from matplotlib.figure import Figure
 RECIPE = Path(__file__).parents[1] / "recipes/ppo_tiny.yaml"
 Settings = dict[str, Any]
 
-RATES = (1e-4, 2e-4, 4e-4)
+RATES = (1e-4, 3e-4)
 TRIED: dict[str, list[Settings]] = {
-    "pair": [{"learning_rate": rate, "pair_weight": weight} for rate in RATES for weight in (0.1, 0.5)],
-    "outcome": [{"learning_rate": rate, "pair_weight": 0, "gae_lambda": lam} for rate in RATES for lam in (0.5, 0.95)],
+    "pair": [{"learning_rate": rate, "pair_weight": weight} for rate in RATES for weight in (0.2, 0.6)],
+    "outcome": [{"learning_rate": rate, "pair_weight": 0, "gae_lambda": lam} for rate in RATES for lam in (0.5, 0.9)],
 }
 SEEDS = (1, 2, 3)
 PROTECTIONS: dict[str, Settings] = {
-    "nothing": {"ewc_strength": 0, "on_regression": "report"},
-    "ewc_100000": {"ewc_strength": 100_000, "on_regression": "report"},
-    "ewc_1000": {"ewc_strength": 1000, "on_regression": "report"},
-    "rehearsal": {"ewc_strength": 0, "rehearse": 0.25, "on_regression": "report"},
+    "nothing": {"ewc_strength": 0},
+    "ewc_100": {"ewc_strength": 100},
+    "ewc_10000": {"ewc_strength": 10_000},
 }
+UNCHECKED = {"check_every": 1000, "check_episodes": 1, "test_episodes": 1}
+POINT = 128
+"""Episodes for each point of a curve."""
 
 
 class Bench:
@@ -43,27 +46,18 @@ class Bench:
         with ThreadPoolExecutor(self.jobs) as pool:
             list(pool.map(self._run, runs, runs.values()))
 
-    def stages(self, seeds: tuple[int, ...], env: str = "flights") -> dict[int, Settings]:
-        """Make each seed's logs, PAIR and warm start, and give the settings that reuse them."""
-        only = {"episodes": 0, "check_episodes": 1, "test_episodes": 1}
-        self.run({f"{env}-{seed}": only | {"env": env, "seed": seed} for seed in seeds})
-        return {
-            seed: {"seed": seed, "simulate": 0, "sft_epochs": 0}
-            | {"logs": made / "logs.jsonl", "pair": made / "pair", "model": made / "sft"}
-            for seed in seeds
-            for made in [self.folder / f"{env}-{seed}"]
-        }
+    def stages(self, env: str) -> Settings:
+        """Make the logs, PAIR and warm start, and give the settings that reuse them."""
+        self.run({env: UNCHECKED | {"episodes": 0, "env": env}})
+        made = {"logs": "logs.jsonl", "pair": "pair", "model": "sft"}
+        return {"simulate": 0, "sft_epochs": 0} | {flag: self.folder / env / name for flag, name in made.items()}
 
-    def checks(self, name: str) -> list[dict[str, Any]]:
-        rows = map(json.loads, (self.folder / name / "metrics.jsonl").read_text().splitlines())
-        return [row for row in rows if "held_out" in row]
+    def rows(self, name: str) -> list[dict[str, Any]]:
+        return list(map(json.loads, (self.folder / name / "metrics.jsonl").read_text().splitlines()))
 
     def curve(self, name: str) -> np.ndarray:
-        """(2, checks) Episodes, and held-out success."""
-        return np.array([(row["episodes"], row["held_out"]["success"]) for row in self.checks(name)]).T
-
-    def summary(self, name: str) -> dict[str, Any]:
-        return json.loads((self.folder / name / "summary.json").read_text())
+        rows = self.rows(name)[1:]
+        return np.reshape([row["success"] for row in rows], (rows[-1]["episodes"] // POINT, -1)).mean(1)
 
     def _run(self, name: str, settings: Settings) -> None:
         if (self.folder / name / "summary.json").exists():
@@ -77,31 +71,30 @@ class Bench:
 
 
 def tune(bench: Bench) -> dict[str, Settings]:
-    """The settings of each arm with the highest mean success over its checks."""
-    start = bench.stages((0,))[0] | {"test_episodes": 1}
+    """The settings of each arm with the highest success in the second half of a short run."""
+    start = bench.stages("flights") | UNCHECKED | {"episodes": 4 * POINT}
     bench.run({f"tune-{arm}-{i}": start | each for arm in TRIED for i, each in enumerate(TRIED[arm])})
     best = {}
     for arm, tried in TRIED.items():
-        means = [bench.curve(f"tune-{arm}-{i}")[1].mean() for i in range(len(tried))]
+        means = [bench.curve(f"tune-{arm}-{i}")[2:].mean() for i in range(len(tried))]
         for settings, mean in zip(tried, means, strict=True):
-            print(json.dumps({"arm": arm, **settings, "mean_success": round(mean, 3)}))
+            print(json.dumps({"arm": arm, **settings, "success": round(mean, 3)}), flush=True)
         best[arm] = tried[np.argmax(means)]
     return best
 
 
 def compare(bench: Bench) -> None:
-    best, starts = tune(bench), bench.stages(SEEDS)
-    bench.run({f"{arm}-{seed}": starts[seed] | best[arm] for arm in best for seed in SEEDS})
-    curves = {arm: np.array([bench.curve(f"{arm}-{seed}") for seed in SEEDS]) for arm in best}
-    episodes, means = curves["pair"][0, 0], {arm: curve[:, 1].mean(0) for arm, curve in curves.items()}
+    best, start = tune(bench), bench.stages("flights") | UNCHECKED | {"episodes": 8 * POINT}
+    bench.run({f"{arm}-{seed}": start | best[arm] | {"seed": seed} for seed in SEEDS for arm in best})
     axes = (figure := Figure((7.5, 4.2), layout="constrained")).subplots()
-    for (arm, curve), colour, label in zip(curves.items(), ["C0", "C1"], ("With PAIR", "Outcome alone"), strict=True):
-        axes.plot(episodes, curve[:, 1].T, color=colour, alpha=0.3, linewidth=1)
-        axes.plot(episodes, means[arm], color=colour, linewidth=2, label=label)
-        tests = [[bench.summary(f"{arm}-{seed}")[f"success_{when}"] for seed in SEEDS] for when in ("before", "after")]
-        firsts = {level: _first(episodes, means[arm], level) for level in (0.7, 0.8, 0.9, max(means["outcome"]))}
-        print(json.dumps({"arm": arm, **best[arm], "before": tests[0], "after": tests[1], "episodes_to": firsts}))
-    axes.set(xlabel="Training episodes", ylabel="True success on held-out episodes")
+    for arm, colour, label in (("pair", "C0", "With PAIR"), ("outcome", "C1", "Outcome alone")):
+        curves = np.array([bench.curve(f"{arm}-{seed}") for seed in SEEDS])
+        episodes = POINT * (np.arange(curves.shape[1]) + 0.5)
+        axes.plot(episodes, curves.T, color=colour, alpha=0.3, linewidth=1)
+        axes.plot(episodes, curves.mean(0), color=colour, linewidth=2, label=label)
+        ends = {"mean": curves.mean(0).round(3).tolist(), "last": curves[:, -1].round(3).tolist()}
+        print(json.dumps({"arm": arm, **best[arm], **ends}))
+    axes.set(xlabel="Training episodes", ylabel="True success with new customers", xlim=0, ylim=(0, 1))
     axes.set_title("The booking simulator: three seeds, and their mean")
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right")
@@ -110,20 +103,15 @@ def compare(bench: Bench) -> None:
 
 def domains(bench: Bench) -> None:
     """The warm start and PAIR know both domains. Success is the last check's, as choosing a check would protect too."""
-    start = bench.stages((0,), "booking")[0]
-    bench.run({"first": start | {"env": "flights"}})
-    moved = start | {"model": bench.folder / "first/policy", "env": "hotels", "keep": "flights", "test_episodes": 1}
-    bench.run({f"{name}-{s}": moved | each | {"seed": s} for name, each in PROTECTIONS.items() for s in SEEDS})
+    start = bench.stages("booking") | UNCHECKED
+    bench.run({"first": start | {"env": "flights", "check_episodes": 64}})
+    moved = start | {"model": bench.folder / "first/policy", "env": "hotels", "keep": "flights", "seed": 1}
+    moved |= {"on_regression": "report", "check_episodes": 256}
+    bench.run({name: moved | each for name, each in PROTECTIONS.items()})
     for name in PROTECTIONS:
-        for when, index in (("before", 0), ("after", -1)):
-            rows = [bench.checks(f"{name}-{seed}")[index] for seed in SEEDS]
-            flights, hotels = [row["kept"]["flights"] for row in rows], [row["held_out"]["success"] for row in rows]
-            print(json.dumps({"protection": name, "when": when, "flights": flights, "hotels": hotels}))
-
-
-def _first(episodes: np.ndarray, success: np.ndarray, level: float) -> int | None:
-    """The first check at or above a level."""
-    return next((int(count) for count, value in zip(episodes, success, strict=True) if value >= level), None)
+        rows = [bench.rows(name)[index] for index in (0, -1)]
+        flights, hotels = [row["kept"]["flights"] for row in rows], [row["held_out"]["success"] for row in rows]
+        print(json.dumps({"protection": name, "flights": flights, "hotels": hotels}))
 
 
 def main() -> None:

@@ -3,9 +3,8 @@
 Their weights are the untrained backbone's, which costs the same time as trained ones.
 """
 
-import contextlib
-import io
 import tempfile
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,13 +24,15 @@ _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 def cross_encoders(backbone: str, device: torch.device) -> dict[str, Scorer]:
     """By setting. Each takes some requests at once."""
-    batch = 8 if device.type == "cpu" else 512
     models = {name: _cross_encoder(backbone, device, dtype) for name, dtype in _precisions(device).items()}
     scorers: dict[str, Scorer] = {
-        name: lambda requests, model=model: model.predict(_pairs(requests), batch_size=batch)
+        f"{name} in {batch}s": lambda requests, model=model, batch=batch: model.predict(
+            _pairs(requests), batch_size=batch
+        )
         for name, model in models.items()
+        for batch in ((2, 8) if device.type == "cpu" else (512,))
     }
-    return scorers | (_onnx(models["fp32"]) if device.type == "cpu" else {})
+    return scorers | (_onnx(_cross_encoder(backbone, device, torch.float32)) if device.type == "cpu" else {})
 
 
 def bi_encoder(backbone: str, device: torch.device) -> Scorer:
@@ -79,12 +80,14 @@ def _onnx(model: Any) -> dict[str, Scorer]:
         )
 
     def scorer(path: Path) -> Scorer:
+        """A pair at a time is fastest on a CPU: it has no padding, and stays in the cache."""
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         session = onnxruntime.InferenceSession(path, options)
-        return lambda requests: [session.run(None, inputs(_pairs([request]))) for request in requests]
+        return lambda requests: [session.run(None, inputs([pair])) for pair in _pairs(requests)]
 
-    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
+    model.model.set_attn_implementation("eager")  # which ONNX Runtime can fuse
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         plain, fused, small = (Path(scratch, f"{name}.onnx") for name in ("plain", "fused", "small"))
         example = inputs([("a b c", "d"), ("a", "b")], "pt")
         axes = {name: {0: "rows", 1: "tokens"} for name in _INPUTS}
@@ -92,7 +95,7 @@ def _onnx(model: Any) -> dict[str, Scorer]:
             model.model,
             tuple(example[name] for name in _INPUTS),
             plain,
-            input_names=_INPUTS,
+            input_names=list(_INPUTS),
             dynamic_axes=axes,
             dynamo=False,
         )

@@ -7,9 +7,7 @@ whole backbone, and the first MODEL's. The file's rows would take them many minu
 its dialogues, and their start-up is not counted.
 """
 
-import json
 import random
-import subprocess
 import sys
 import tempfile
 import time
@@ -23,6 +21,7 @@ import typer
 from rich import print
 from rich.table import Table
 
+from benchmarks.common import pair_timed, write_records
 from benchmarks.rerank_peers import Request, Scorer, bi_encoder, cross_encoders
 from pair_agent import Reranker, load_logs
 from pair_agent.logs.messages import to_openai
@@ -64,9 +63,9 @@ class Supply:
             rows -= len(ends)
 
 
-def seconds(score: Scorer, requests: Sequence[Request]) -> float:
+def seconds(work: Scorer, given: Sequence[Any]) -> float:
     start = time.perf_counter()
-    score(requests)
+    work(given)
     return time.perf_counter() - start
 
 
@@ -87,10 +86,8 @@ def next_turn_ms(reranker: Reranker, supply: Supply, count: int) -> list[float]:
 
 def command_seconds(model: str, dialogues: Sequence[Sequence[Request]]) -> float:
     with tempfile.TemporaryDirectory() as scratch:
-        rows = [json.dumps({"messages": m, "candidates": c}) + "\n" for turns in dialogues for m, c in turns]
-        Path(scratch, "in").write_text("".join(rows))
-        command = [sys.executable, "-m", "pair_agent", "rerank", model, f"{scratch}/in", "-o", f"{scratch}/out"]
-        return seconds(lambda _: subprocess.run(command, check=True), [])
+        write_records(({"messages": m, "candidates": c} for turns in dialogues for m, c in turns), Path(scratch, "in"))
+        return seconds(pair_timed, ["rerank", model, f"{scratch}/in", "-o", f"{scratch}/out"])
 
 
 def main(
@@ -104,7 +101,7 @@ def main(
 
     settings = cross_encoders(backbone, device)
     tried = {name: median_ms(score, unseen[: WARM_UP + 5]) for name, score in settings.items()}
-    print(f"CrossEncoder's settings, in ms: { {name: round(ms, 1) for name, ms in tried.items()} }")
+    print("CrossEncoder's settings:", ", ".join(f"{name}: {ms:.1f} ms" for name, ms in tried.items()))
     fastest = min(tried, key=tried.__getitem__)
     results = {}
     for name, score in ((f"CrossEncoder, {fastest}", settings[fastest]), ("Bi-encoder", bi_encoder(backbone, device))):
@@ -114,7 +111,7 @@ def main(
         reranker = Reranker.load(model)
         first = median_ms(reranker.score_many, unseen)
         short, long = next_turn_ms(reranker, supply, count)
-        name = f"PAIR, {reranker.model.encoder.backbone.config.num_hidden_layers} layers ({model})"
+        name = f"PAIR {len(results) - 1}, {reranker.model.encoder.backbone.config.num_hidden_layers} layer(s)"
         results[name] = [first, short, command_seconds(model, dialogues), long / short]
 
     title = f"{device.type}, {torch.get_num_threads()} threads; in brackets, times as fast as the CrossEncoder"

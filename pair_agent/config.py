@@ -13,7 +13,9 @@ from pair_agent.files import is_stream
 class Config(BaseModel):
     """Flat, validated settings. A field `learning_rate` is the flag `--learning-rate`; its docstring is the help."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
+    )
 
     def __init__(self, **values: Any) -> None:
         try:

@@ -1,9 +1,18 @@
 # After sft_smollm2.yaml: pair ppo --config recipes/ppo_smollm2.yaml --logs runs/flights.jsonl -o runs/ppo
-# PAIR is trained on the logs, and PPO trains the warm start's adapter further. Meant for a GPU, with --bf16. It has not been run.
+# PAIR is trained on the logs, and PPO trains the warm start's adapter further. It is sized for a CPU.
+# On a GPU, pass --bf16 --episodes 4096.
 model: runs/sft
 env: flights
-episodes: 1024
-learning_rate: 1.0e-4
+pair_encoder_layers: 2
+pair_epochs: 8
+pair_weight: 0.5
+episodes: 192
+iteration_episodes: 16
+step_episodes: 4
+accumulation: 2
+epochs: 1
+learning_rate: 2.0e-4
 reply_tokens: 48
-check_every: 4
-refresh_every: 8
+check_every: 12
+check_episodes: 48
+test_episodes: 128

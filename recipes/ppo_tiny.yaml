@@ -7,18 +7,20 @@ pair_dialogues: 1500
 pair_encoder_layers: 2
 pair_epochs: 8
 model: tiny
-sft_epochs: 1
+sft_epochs: 2
+sft_step_dialogues: 16
 
 lora_rank: 0
-episodes: 512
+episodes: 768
 iteration_episodes: 32
 step_episodes: 8
-accumulation: 2  # pairs like lengths, which saves padding
+epochs: 1
 learning_rate: 2.0e-4
 kl_weight: 0.01
-pair_decay_episodes: 512
+pair_weight: 0.5
+pair_decay_episodes: 2048
 reply_tokens: 48
-check_every: 4
+check_every: 8
 check_episodes: 128
 test_episodes: 400
 refresh_every: 12

@@ -1,5 +1,6 @@
 """The entry point: the list of commands, and how errors reach the user."""
 
+import re
 import signal
 import sys
 
@@ -27,3 +28,19 @@ def main() -> None:
         app()
     except (PairError, OSError) as error:
         sys.exit(f"Error: {error}")
+    except ModuleNotFoundError as error:
+        if not (advice := _how_to_install(error.name or "")):
+            raise
+        sys.exit(f"Error: {advice}")
+
+
+def _how_to_install(module: str) -> str | None:
+    from importlib.metadata import requires
+
+    for line in requires("pair_agent") or ():
+        if found := re.fullmatch(rf'({re.escape(module)}[<>=][^;]*); extra == "(chat|finetune)"', line):
+            return (
+                f'This command needs the {found[2]} extra. Run pip install "{found[1]}", '
+                f'or pip install ".[{found[2]}]" in a clone of pair_agent.'
+            )
+    return None

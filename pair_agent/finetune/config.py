@@ -65,6 +65,8 @@ class StageOptions(PolicyOptions):
     """First run `pair sft` on the logs, for this many epochs."""
     sft_dialogues: Dialogues = "successful"
     """As `pair sft --dialogues`."""
+    sft_step_dialogues: PositiveInt = 8
+    """As `pair sft --step-dialogues`."""
 
 
 class RewardOptions(StageOptions):

@@ -19,6 +19,7 @@ from pair_agent.finetune.examples import examples, worth_imitating
 from pair_agent.finetune.policy import Policy
 from pair_agent.finetune.processes import pass_size, team, trainer_arguments
 from pair_agent.finetune.tiny import tiny_policy
+from pair_agent.finetune.tiny_trainer import TinyTrainer
 from pair_agent.logs.corpus import Logs
 from pair_agent.logs.load import load_logs
 from pair_agent.logs.options import LogOptions
@@ -107,7 +108,7 @@ def _learn(logs: Logs, config: SftConfig, scratch: Path) -> tuple[Policy, SftSum
     )
     with progress("Imitating", steps) as advance:
         best = _KeepBest(policy, advance)
-        trainer = SFTTrainer(
+        trainer = (TinyTrainer if config.model == TINY else SFTTrainer)(
             policy.model,
             arguments,
             train_dataset=rows,

@@ -73,7 +73,7 @@ class Stages:
         config, path = self.config, self.folder / SFT
         if not path.exists():
             shared = config.model_dump(include=set(PolicyOptions.model_fields) - {"accumulation"})
-            size = math.lcm(SftConfig().step_dialogues, team().size)
+            size = math.lcm(config.sft_step_dialogues, team().size)
             settings = SftConfig(
                 **shared, epochs=config.sft_epochs, dialogues=config.sft_dialogues, step_dialogues=size
             )
