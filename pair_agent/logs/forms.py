@@ -81,7 +81,7 @@ def _handed_out(messages: list[Message], record: Record, key: str | None, what: 
 
 
 class RowReader:
-    """Reads rows of one layout. A table repeats its ids, roles, outcomes and turns, so each is worked out once."""
+    """Reads rows with equal keys. A table repeats its ids, roles, outcomes and turns, so each is worked out once."""
 
     def __init__(
         self, layout: Layout, reader: MessageReader, outcomes: Outcomes, options: LogOptions, source: int
@@ -103,7 +103,7 @@ class RowReader:
                 "or --turn-field."
             )
         self._plain_roles: dict[str, str] = {}
-        """The labels that have led to one message of plain text, in a layout that can hold nothing more."""
+        """The labels that have led to one message of plain text, in rows that can hold nothing more."""
 
     def add(self, where: str, record: Record, position: int, rows: RowGatherer, fault: str | None) -> None:
         layout = self._layout

@@ -78,7 +78,8 @@ class _Loader:
         audit, source = self._audit, len(self._readers)
         audit.origins.append(origin)
         self._readers.append(reader := MessageReader(self._options, origin))
-        row_reader = lru_cache(64)(lambda layout: RowReader(layout, reader, self._outcomes, self._options, source))
+        # By the keys too: rows with and without `tool_calls` share a layout, and only the latter are plain text.
+        row_reader = lru_cache(64)(lambda layout, _: RowReader(layout, reader, self._outcomes, self._options, source))
         layout, rows, row_keys = None, None, ()
         for where, record in unwrap(scan, self._flags):
             audit.records += 1
@@ -107,7 +108,8 @@ class _Loader:
                     (layout := found).describe(origin)
                     self._note_kind(found.form == "triple", where)
                 if found.form == "message" or (found.form == "exchange" and _is_row(record, found)):
-                    rows, row_keys = row_reader(found), tuple(record)
+                    row_keys = tuple(record)
+                    rows = row_reader(found, row_keys)
                     rows.add(where, record, audit.records, self._rows, fault)
                 elif fault:
                     raise PairError(fault)

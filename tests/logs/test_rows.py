@@ -148,3 +148,9 @@ def test_a_file_of_bare_messages_is_one_dialogue(save, load):
     save("chats/a.json", '[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]')
     save("chats/b.csv", "role,text\nuser,c\nbot,d\n")
     assert texts(load("chats")) == ["ab", "cd"]
+
+
+def test_a_row_keeps_its_tool_calls_after_rows_that_lack_the_field(load):
+    row = {"chat_id": 1, "role": "assistant", "content": "a"}
+    logs = load([row, row | {"tool_calls": [{"function": {"name": "find", "arguments": "{}"}}]}, row])
+    assert [message.text for message in logs[0].messages] == ["a", "a\nfind({})", "a"]
