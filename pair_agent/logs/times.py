@@ -25,6 +25,8 @@ _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
 _TWO_WAY = re.compile(r"(?<![\d:./-])(\d\d?)[/.-](\d\d?)(?:[/.-]\d{2,4}|(?= \d))")
 _MINUTES = re.compile(r"(?<=\d):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?")
 _DOTTED_MINUTES = re.compile(r"(?:(?<= \d)|(?<= \d\d))\.([0-5]\d)(?:\.([0-5]\d))?$")
+_DATED = re.compile(r"\d{1,4}([/.-])\d\d?\1\d{1,4},?[ T]\d")
+_ZONED_CLOCK = re.compile(r"\d\d?:[\d:.,]+ ?(?:[+-][\d:]+|[A-Z]+)")
 _CJK_DATE = str.maketrans("年月日", "-- ")
 _ZONES = {"UTC": 0, "GMT": 0, "Z": 0, "BST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "AEST": 10, "AEDT": 11}
 _ZONES |= {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
@@ -32,7 +34,8 @@ _ZONES |= {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PS
 
 def joined(day: Any, clock: Any) -> Any:
     """The cells of a date column and a time column as one. The time may turn out to hold its date already."""
-    if missing(day) or len(str(clock)) > 18:
+    text = str(clock)
+    if missing(day) or _DATED.match(text) or (len(text) > 18 and not _ZONED_CLOCK.fullmatch(text)):
         return clock
     return f"{day.date() if isinstance(day, datetime) else day} {'' if missing(clock) else clock}"
 

@@ -154,3 +154,12 @@ def test_a_row_keeps_its_tool_calls_after_rows_that_lack_the_field(load):
     row = {"chat_id": 1, "role": "assistant", "content": "a"}
     logs = load([row, row | {"tool_calls": [{"function": {"name": "find", "arguments": "{}"}}]}, row])
     assert [message.text for message in logs[0].messages] == ["a", "a\nfind({})", "a"]
+
+
+@pytest.mark.parametrize(
+    ("early", "late"),
+    [("20:30", "10:30"), ("20:30:00.123456+01:00", "10:30:00.123456+01:00"), ("1/13/2024 20:30", "1/14/2024 10:30")],
+)
+def test_a_date_column_completes_a_time_that_lacks_its_date(early, late, save, load):
+    table = f"{HEADER},date,time\n1,bot,b,1/14/2024,{late}\n1,user,a,1/13/2024,{early}\n"
+    assert texts(load(save("a.csv", table))) == ["ab"]
