@@ -26,7 +26,8 @@ class Outcomes:
         self._options, self._audit = options, audit
         self._labels = dict(map(_mapping, options.outcome_map))
         self._joined: dict[str, float | None] = {}
-        self._faults: dict[str, str] = {}
+        self._faulty: set[str] = set()
+        """Ids with a bad row in the outcome file, which gives them no outcome."""
         self._used: set[str] = set()
         self._wanted: list[str] = []
         if options.outcome_file:
@@ -96,7 +97,7 @@ class Outcomes:
                 self._joined[name] = earlier if outcome is None else outcome
             except PairError as error:
                 self._audit.reject(where, error)
-                self._faults[name] = where
+                self._faulty.add(name)
         if "outcome" not in origin.fields:
             raise PairError(
                 f"{origin.name} has no outcomes. Name their column with --outcome-field: {listed(columns or ())}."
@@ -116,15 +117,11 @@ class Outcomes:
 
     def join(self, name: str, own: float | None) -> float | None:
         """The outcome of the dialogue with this id, given the one in its own record."""
-        if not self._options.outcome_file:
-            return own
-        if name and name in self._faults:
-            return own
         if name not in self._joined:
             self._wanted += [name][: 3 - len(self._wanted)]
             return own
         self._used.add(name)
-        outcome = self._joined[name]
+        outcome = None if name in self._faulty else self._joined[name]
         if own is not None and outcome is not None and own != outcome:
             raise PairError(
                 f"conflicting outcomes: {own:g} here and {outcome:g} in the --outcome-file. "

@@ -94,3 +94,4 @@ def test_an_outcome_file_that_does_not_fit_says_why(table, cause, save, load):
 def test_a_skipped_conflict_leaves_the_outcome_unknown(save, load):
     logs = load(labelled(None, None), outcome_file=save("o.csv", "id,reward\n0,1\n0,0\n1,1\n"), skip_bad=True)
     assert [dialogue.outcome for dialogue in logs] == [None, 1]
+    assert not any("match no dialogue" in note for note in logs.notes)
