@@ -167,10 +167,10 @@ class GridConfig(WorldConfig, CurriculumConfig, PPOConfig, ExplorationConfig, Re
     checkpoint_seconds: float = Field(default=10.0, ge=0)
     """Time between checkpoints."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _suit_slower_environments(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return _GYMNASIUM_DEFAULTS | values if values.get("env") else values
+    def __init__(self, **values: Any) -> None:
+        """`env` brings defaults that suit slower environments. They must not pass for given when a run resumes."""
+        super().__init__(**(_GYMNASIUM_DEFAULTS | values if values.get("env") else values))
+        self.model_fields_set.intersection_update(values)
 
     @model_validator(mode="after")
     def _check_run(self) -> Self:

@@ -129,3 +129,10 @@ def test_an_unreadable_policy_or_checkpoint_is_explained(tmp_path, data, message
         run.load_policy(tmp_path)
     with pytest.raises(PairError, match=message):
         run.train(GridConfig(), tmp_path, resume=True)
+
+
+def test_naming_the_environment_again_resumes_with_the_runs_own_settings(tmp_path):
+    first = run.train(GridConfig(env="CartPole-v1", steps=8, num_envs=2, rollout_steps=4), tmp_path)
+    assert first.config.epochs == 4
+    resumed = run.train(GridConfig(env="CartPole-v1"), tmp_path, resume=True)
+    assert resumed.config.model_dump() == first.config.model_dump()
