@@ -24,7 +24,10 @@ def find_files(folder: str | Path, *patterns: str) -> list[Path]:
 
 def read_json(path: Path) -> Any:
     data = path.read_bytes()
-    return json.loads(gzip.decompress(data) if path.suffix == ".gz" else data)
+    try:
+        return json.loads(gzip.decompress(data) if path.suffix == ".gz" else data)
+    except (ValueError, EOFError) as error:
+        raise PairError(f"{path} is damaged: {error}") from None
 
 
 def run(records: Callable[[Path], Iterator[Record]], description: str | None) -> None:

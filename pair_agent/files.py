@@ -67,7 +67,7 @@ def lines_to(output: str | Path, drafts: Path | None = None) -> Iterator[IO[byte
         yield sys.stdout.buffer
     elif path.is_dir():
         raise PairError(f"Cannot write {path}: it is a folder.")
-    elif path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
+    elif path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".zip", ".zst", ".xz", ".bz2"):
         raise PairError(f"Cannot write {path}: this output is JSON Lines. Name it .jsonl or .jsonl.gz.")
     else:
         with (

@@ -6,13 +6,13 @@ env: flights
 pair_encoder_layers: 2
 pair_epochs: 8
 pair_weight: 0.5
-episodes: 192
+episodes: 144
 iteration_episodes: 16
 step_episodes: 4
 accumulation: 2
 epochs: 1
 learning_rate: 2.0e-4
 reply_tokens: 48
-check_every: 12
-check_episodes: 48
-test_episodes: 128
+check_every: 9
+check_episodes: 32
+test_episodes: 96

@@ -4,22 +4,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import DynamicCache, DynamicLayer
+
+_SPARE_TOKENS = 32
 
 
 class RoomyLayer(DynamicLayer):
-    """A layer's keys and values so far, with room for `tokens` more."""
+    """A layer's keys and values so far, with room for more."""
 
-    def __init__(self, layer: Any, tokens: int) -> None:
+    def __init__(self, layer: Any) -> None:
         super().__init__()
         self.lazy_initialization(layer.keys, layer.values)
-        rows, heads, length, _ = layer.keys.shape
-        self._rooms = [x.new_empty(rows, heads, length + tokens, x.shape[3]) for x in (layer.keys, layer.values)]
-        self.update(layer.keys, layer.values)
+        self._rooms = [layer.keys, layer.values]
+        self.keys, self.values = self._rooms
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         start = self.get_seq_length()
         rows, _, count, _ = key_states.shape
+        if start + count > self._rooms[0].shape[2]:
+            self._rooms = [functional.pad(x, (0, 0, 0, count + _SPARE_TOKENS)) for x in self._show(rows, start)]
         for room, states in zip(self._rooms, (key_states, value_states), strict=True):
             room[:rows, :, start : start + count] = states
         return self._show(rows, start + count)
@@ -42,13 +46,6 @@ def attends_to_all(model: Any) -> bool:
     return all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
 
 
-def make_room(cache: Any, tokens: int) -> None:
+def make_room(cache: Any) -> None:
     """Sliding windows and recurrent layers stay as they are."""
-    cache.layers = [RoomyLayer(layer, tokens) if type(layer) is DynamicLayer else layer for layer in cache.layers]
-
-
-def without(count: int, ended: list[int]) -> list[int]:
-    """The other rows of `count`, in the order that moves fewest: the last ones fill the gaps."""
-    kept, gone = count - len(ended), set(ended)
-    fillers = (row for row in range(kept, count) if row not in gone)
-    return [next(fillers) if row in gone else row for row in range(kept)]
+    cache.layers = [RoomyLayer(layer) if type(layer) is DynamicLayer else layer for layer in cache.layers]

@@ -1,7 +1,6 @@
 """Candidates from a transformers model in this process."""
 
 import copy
-import json
 import random
 import threading
 from collections.abc import Sequence
@@ -11,19 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from jinja2 import TemplateError
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from pair_agent.agent.attention_cache import attends_to_all, make_room
 from pair_agent.agent.generator import Draw, as_chat
-from pair_agent.agent.templates import for_template, read_reply
+from pair_agent.agent.language_model import load_language_model
+from pair_agent.agent.templates import defuser, for_template, read_reply
 from pair_agent.config import Config
 from pair_agent.errors import PairError
 from pair_agent.logs.records import Record
+from pair_agent.processes import Team
 
 _BATCH_ROWS, _BATCH_TOKENS = 64, 16_384
 """Samples drawn at once, and their prompts' tokens: each token holds its keys and values in memory."""
+_PLAIN_DECODING = {"use_cache": True, "cache_implementation": None, "num_beams": 1, "num_return_sequences": 1}
 
 
 class Sampling(Config):
@@ -34,6 +35,10 @@ class Sampling(Config):
     seed: int | None = Field(default=None, ge=0, lt=2**63)
     stop: str | list[str] | None = None
     tools: list[Record] | None = None
+
+    @property
+    def stops(self) -> list[str]:
+        return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or []))
 
 
 class LocalGenerator:
@@ -55,7 +60,10 @@ class LocalGenerator:
         self._seeds = random.Random(Sampling(**options).seed)
         self._options: Record = options | {"seed": None}
         self._lock = threading.Lock()
-        self.model, self.tokenizer = _load(model, adapter, device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        place = Team.alone(device).device
+        self.model, self.tokenizer = load_language_model(model, adapter, "float32" if place.type == "cpu" else "auto")
+        self.model.to(place).eval().generation_config.update(**_PLAIN_DECODING)
+        self._defused = defuser(self.tokenizer)
         ends = self.model.generation_config.eos_token_id
         self._ends = sorted({*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None})
         self._pad = self._ends[0] if self._ends else 0
@@ -85,7 +93,7 @@ class LocalGenerator:
 
     def _prompt(self, messages: Sequence[Any], sampling: Sampling) -> list[int]:
         """Where the model's context is too short, the oldest exchanges go. The preamble and system prompt stay."""
-        chat = [for_template(message, self.tokenizer.all_special_tokens) for message in as_chat(messages)]
+        chat = [for_template(message, self._defused) for message in as_chat(messages)]
         start = int(chat[0]["role"] == "system")
         room = self._context - min(sampling.max_tokens, self._context // 4)
         while True:
@@ -119,21 +127,20 @@ class LocalGenerator:
         if (cache := self._read(ids[:1, len(known) : start], mask[:1, :start], copy.deepcopy(cache))) is not None:
             cache.reorder_cache(ids.new_zeros(len(prompts)))
         rows = torch.arange(len(prompts), device=device).repeat_interleave(n)
-        most = min(sampling.max_tokens, self._context - width)
         # All but the last token, from which `generate` takes over.
         if (cache := self._read(ids[:, start:-1], mask[:, :-1], cache)) is not None:
             cache.reorder_cache(rows)
-            make_room(cache, most)
+            make_room(cache)
         chance = sampling.model_dump(include={"temperature", "top_p", "top_k"}) if sampling.temperature else {}
         return self.model.generate(
             ids[rows],
             attention_mask=mask[rows],
             cache=cache,
-            max_new_tokens=most,
+            max_new_tokens=min(sampling.max_tokens, self._context - width),
             do_sample=bool(chance),
             eos_token_id=self._ends or None,
             pad_token_id=self._pad,
-            stop_strings=sampling.stop or None,
+            stop_strings=sampling.stops or None,
             tokenizer=self.tokenizer,
             **chance,
         )[:, width:].tolist()
@@ -157,12 +164,11 @@ class LocalGenerator:
 
     def _draw(self, prompt: list[int], rows: list[list[int]], sampling: Sampling) -> Draw:
         choices, written = [], 0
-        stops = [sampling.stop] if isinstance(sampling.stop, str) else sampling.stop or []
         for index, row in enumerate(rows):
             end = next((place + 1 for place, token in enumerate(row) if token in self._ends), 0)
             row = row[: end or None]
             message, reason = read_reply(self.tokenizer, prompt, row, sampling.tools), "stop" if end else "length"
-            for stop in stops:
+            for stop in sampling.stops:
                 if stop in (message["content"] or ""):
                     message["content"], reason = message["content"].partition(stop)[0], "stop"
             reason = "tool_calls" if "tool_calls" in message else reason
@@ -175,27 +181,3 @@ class LocalGenerator:
 def _common_start(prompts: list[list[int]]) -> list[int]:
     """Less its last token, so that each prompt has one of its own."""
     return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*prompts, strict=False))][:-1]
-
-
-def _load(model: str | Path, adapter: str | Path | None, device: str) -> tuple[Any, Any]:
-    name, adapter = str(Path(model).expanduser()), adapter and str(Path(adapter).expanduser())
-    try:
-        if not adapter and (settings := Path(name, "adapter_config.json")).is_file():
-            name, adapter = json.loads(settings.read_bytes())["base_model_name_or_path"], name
-        has_own = adapter and Path(adapter, "tokenizer_config.json").is_file()
-        tokenizer = transformers.AutoTokenizer.from_pretrained(adapter if has_own else name, trust_remote_code=False)
-        network: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32 if device == "cpu" else "auto", trust_remote_code=False
-        )
-        if adapter:
-            from peft import PeftModel  # seconds to import
-
-            network = PeftModel.from_pretrained(network, adapter).merge_and_unload()
-            if Path(adapter, "generation_config.json").is_file():
-                network.generation_config = transformers.GenerationConfig.from_pretrained(adapter)
-        network.to(device).eval()
-    except Exception as error:  # transformers, peft, the Hub client and safetensors each raise their own kinds
-        raise PairError(f"Cannot load the language model {str(model)!r}: {str(error).partition(chr(10))[0]}") from None
-    if not tokenizer.chat_template:
-        raise PairError(f"{model} has no chat template. Use an instruction-tuned model, or one that `pair sft` wrote.")
-    return network, tokenizer

@@ -3,8 +3,9 @@
 import json
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from pair_agent.errors import PairError
@@ -16,15 +17,19 @@ _CALL = re.compile(r"<tool_call>\s*(\{.*?\})\s*</tool_call>", re.DOTALL)
 """How Qwen, Hermes and SmolLM write a call."""
 
 
-def for_template(message: Record, special_tokens: Sequence[str] = ()) -> Record:
+def defuser(tokenizer: Any) -> Callable[[str], str]:
+    """A zero-width space keeps text that spells a control token from becoming one."""
+    controls = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    pattern = re.compile("|".join(map(re.escape, controls)) or "(?!)")
+    return partial(pattern.sub, lambda match: f"{match[0][0]}\u200b{match[0][1:]}")
+
+
+def for_template(message: Record, defused: Callable[[str], str] = str) -> Record:
     """Templates want content as one string, and a call's arguments as an object."""
     read = parse_messages([message])
     if len(read) != 1:
         raise PairError("A local model takes messages in OpenAI's form, with tool results as messages of their own.")
-    content = read[0].content
-    for token in special_tokens if read[0].role in ("user", "tool") else ():  # typed, it must not end their turn
-        content = content.replace(token, f"{token[0]} {token[1:]}")
-    result = message | {"role": to_openai(read[0])["role"], "content": content}
+    result = message | {"role": to_openai(read[0])["role"], "content": defused(read[0].content)}
     calls = []
     for given, call in zip(message.get("tool_calls") or (), read[0].tool_calls, strict=False):
         function: Record = call._asdict()

@@ -55,7 +55,7 @@ class Episode:
     @property
     def success(self) -> float:
         """An episode that was stopped before it had an outcome has failed."""
-        value: Any = getattr(self.source, "success", None)
+        value: Any = self.source.success if "success" in dir(self.source) else None  # getattr would hide its errors
         return 0.0 if value is None and not self.done else self._number("success", value)
 
     @property

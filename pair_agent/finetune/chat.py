@@ -4,7 +4,6 @@ A dialogue's tokens only ever grow: what was sampled is never decoded and tokeni
 rewrite earlier turns. Supervised training uses the same pieces, so it teaches the very format that PPO then samples.
 """
 
-import re
 from collections.abc import Sequence
 from functools import lru_cache
 from os.path import commonprefix
@@ -13,6 +12,7 @@ from typing import Any
 import orjson
 from jinja2 import TemplateError
 
+from pair_agent.agent.templates import defuser
 from pair_agent.dialogue import Message
 from pair_agent.errors import PairError
 from pair_agent.logs.messages import to_openai
@@ -23,12 +23,10 @@ _QUESTION, _ANSWER = Message("user", "?"), Message("agent", _MARK)
 
 class Chat:
     def __init__(self, tokenizer: Any) -> None:
-        if not tokenizer.chat_template:
-            raise PairError(f"{tokenizer.name_or_path} has no chat template. Choose a chat or instruct model.")
         self.tokenizer = tokenizer
         self._shows_calls = "tool_calls" in tokenizer.get_chat_template()
-        controls = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self._controls = re.compile("|".join(map(re.escape, controls.values())) or "(?!)")
+        controls = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._defused = defuser(tokenizer)
         self._asking = self._render([_QUESTION])
         self._closing = self._render([_QUESTION, _ANSWER], prompt=False).partition(_MARK)[2]
         self.end_of_turn: int = next((i for i in self._encode(self._closing) if i in controls), tokenizer.eos_token_id)
@@ -91,7 +89,3 @@ class Chat:
             turn["content"] = self._defused(message.content)
             turn["tool_calls"] = [{"type": "function", "function": call} for call in calls]
         return turn
-
-    def _defused(self, text: str) -> str:
-        """A zero-width space keeps text that spells a control token from becoming one."""
-        return self._controls.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)

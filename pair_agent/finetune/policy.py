@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
-from safetensors import SafetensorError
+from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
-from transformers.utils import find_adapter_config_file, has_file, logging
+from transformers import GenerationConfig
+from transformers.utils import logging
 
-from pair_agent.errors import PairError
+from pair_agent.agent.language_model import load_language_model
 from pair_agent.finetune.chat import Chat
 from pair_agent.finetune.config import PolicyOptions
 from pair_agent.finetune.processes import team
@@ -35,25 +34,10 @@ class Policy:
     @classmethod
     def load(cls, name: str, config: PolicyOptions) -> Self:
         """With LoRA, an adapter is trained further, and a full model gains one. Without, an adapter is merged in."""
-        logging.disable_progress_bar()
-        if (folder := Path(name).expanduser()).exists():
-            name = str(folder.resolve())  # an adapter must find its base from any working directory
-        try:
-            adapter = find_adapter_config_file(name)
-            base = str(PeftConfig.from_pretrained(name).base_model_name_or_path) if adapter else name
-            tokenizer = AutoTokenizer.from_pretrained(
-                base if adapter and not has_file(name, "tokenizer_config.json") else name
-            )
-            # Weights that learn stay in fp32, as a small step is lost in bf16.
-            dtype = torch.bfloat16 if config.bf16 and config.lora_rank else torch.float32
-            model: Any = AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
-            if adapter:
-                model = PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu")
-        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-            raise PairError(f"Cannot load the language model {name}: {' '.join(str(error).split())[:300]}") from None
-        if adapter and not config.lora_rank:
-            model = model.merge_and_unload().requires_grad_(True)
-        elif config.lora_rank and not adapter:
+        # Weights that learn stay in fp32, as a small step is lost in bf16.
+        dtype = torch.bfloat16 if config.bf16 and config.lora_rank else torch.float32
+        model, tokenizer = load_language_model(name, None, dtype, keep_adapter=config.lora_rank > 0)
+        if config.lora_rank and not isinstance(model, PeftModel):
             torch.manual_seed(config.seed)
             rank = config.lora_rank
             lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")

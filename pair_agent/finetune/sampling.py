@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
-from pair_agent.agent.attention_cache import RoomyLayer, make_room, without
+from pair_agent.agent.attention_cache import RoomyLayer, make_room
 from pair_agent.errors import PairError
 from pair_agent.finetune.policy import Policy
 from pair_agent.rl.ppo import chosen, sample
@@ -60,7 +60,7 @@ def add_replies(
             )
             cache, state = output.cache, states.pop()
             if length == 1:
-                make_room(cache, limit)
+                make_room(cache)
                 for row, each in zip(rows, state.float().cpu(), strict=True):
                     row.turns.append(Turn(len(row.ids), [], each.clone()))
             log_probs = (output.logits[:, -1].float() / temperature).log_softmax(-1)
@@ -74,12 +74,19 @@ def add_replies(
             if ended:
                 for index, past in zip(ended, _pasts(cache, mask, ended), strict=True):
                     rows[index].past = past
-                if not (going := without(len(rows), ended)):
+                if not (going := _without(len(rows), ended)):
                     return
                 kept = torch.tensor(going, device=policy.device)
                 cache.reorder_cache(kept)
                 rows, tokens, mask = [rows[index] for index in going], tokens[kept], mask[kept]
             ids, mask = tokens[:, None], torch.nn.functional.pad(mask, (0, 1), value=1)
+
+
+def _without(count: int, ended: list[int]) -> list[int]:
+    """The other rows of `count`, in the order that moves fewest: the last ones fill the gaps."""
+    kept, gone = count - len(ended), set(ended)
+    fillers = (row for row in range(kept, count) if row not in gone)
+    return [next(fillers) if row in gone else row for row in range(kept)]
 
 
 def _inputs(transcripts: Sequence[Transcript], device: torch.device) -> tuple[Tensor, Tensor, DynamicCache | None]:

@@ -78,4 +78,4 @@ class Stages:
                 **shared, epochs=config.sft_epochs, dialogues=config.sft_dialogues, step_dialogues=size
             )
             say(sft(logs, path, settings).describe())
-        return Policy.load(str(path), config)
+        return Policy.load(str(path), config.model_copy(update={"lora_rank": 0}) if config.model == TINY else config)

@@ -19,6 +19,7 @@ from pair_agent.processes import Team
 from pair_agent.progress import progress, say
 from pair_agent.rerank.journal import Journal, journal_for
 from pair_agent.rerank.reranker import Request, Reranker
+from pair_agent.reward.calibration import Details
 
 _BLOCK_ROWS, _BLOCK_CHARACTERS = 256, 4_000_000
 
@@ -85,10 +86,18 @@ def _reranked(reranker: Reranker, details: bool, block: _Block, known: bytes | N
     lines = []
     for (_, row), candidates in zip(block.rows, results, strict=True):
         scores = [candidate["score"] for candidate in candidates]
-        row |= {"scores": scores, "best": scores.index(max(scores))} | ({"details": candidates} if details else {})
+        row |= {"scores": scores, "best": scores.index(max(scores))}
+        if details or _has_details(row):
+            row["details"] = candidates
         # The standard library writes back what others would not, such as huge integers and half emoji.
         lines.append(json.dumps(row, ensure_ascii=False, default=str).encode(errors="backslashreplace") + b"\n")
     return known or orjson.dumps(results), b"".join(lines)
+
+
+def _has_details(row: dict[str, Any]) -> bool:
+    """Those of an earlier run must not stand beside new scores. A field of the user's own by that name stays."""
+    given = row.get("details")
+    return isinstance(given, list) and any(isinstance(x, dict) and x.keys() >= set(Details.FIELDS) for x in given)
 
 
 def _request(where: str, row: dict[str, Any]) -> Request:

@@ -32,11 +32,11 @@ class Journal:
 @contextmanager
 def journal_for(output: Path, resume: bool) -> Iterator[Journal]:
     """It lies in a hidden folder beside the output, which goes when the job is done. A stream has none."""
-    if is_stream(output):
+    if is_stream(output) or output.is_dir():  # the writer refuses a folder
         yield Journal()
         return
     output = output.expanduser().resolve()
-    folder, useful = output.with_name(f".{output.name}.unfinished"), True
+    folder, useful = output.parent / f".{output.name}.unfinished", True
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with closing(sqlite3.connect(folder / _FILE, timeout=0, isolation_level=None)) as store:

@@ -28,10 +28,12 @@ VALUE_SHAPES = (
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = regex.compile(rf"(?V1)[[\p{{L}}\p{{M}}]--[{_UNSPACED}]]+|\p{{N}}+|[{_UNSPACED}.?!。]")
 _HASH_MASK = (1 << 40) - 1
+_CACHED_LETTERS = 40
 
 
 def grams_of(text: str) -> Grams:
-    codes = np.array([_code(word) for word in _WORD.findall(unicodedata.normalize("NFKC", text))], dtype=np.int64)
+    found = _WORD.findall(unicodedata.normalize("NFKC", text))
+    codes = np.array([_cached_code(word) if len(word) < _CACHED_LETTERS else _code(word) for word in found], np.int64)
     words, shapes = codes >> 2, codes & 3
     # A capital marks a name only in mid-sentence.
     shapes[(shapes == _CAPITALISED) & np.concatenate([[True], shapes[:-1] == _STOP])[: len(shapes)]] = _LOWER
@@ -51,7 +53,6 @@ def stockness(grams: Grams) -> float:
     return float(np.interp(variety, (0.04, 0.1), (1, 0)))
 
 
-@lru_cache(maxsize=1 << 16)
 def _code(word: str) -> int:
     shape = (
         _STOP
@@ -64,3 +65,6 @@ def _code(word: str) -> int:
     )
     word = word.lstrip("0") if shape == _NUMBER else word.casefold()
     return (xxh3_64_intdigest(word.encode()) & _HASH_MASK) << 2 | shape
+
+
+_cached_code = lru_cache(1 << 16)(_code)

@@ -2,9 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -29,13 +29,24 @@ class Places:
         self.taken, self._most, self._what = 0, max(most, 1), what
 
     def __enter__(self) -> None:
-        if self.taken >= self._most:
-            message = f"The server is busy: {self._most} {self._what}, which is the limit. Try again."
-            raise RefusalError(503, message, {"Retry-After": "1"})
-        self.taken += 1
+        self._take(1)
 
     def __exit__(self, *_: object) -> None:
         self.taken -= 1
+
+    @contextmanager
+    def several(self, count: int) -> Iterator[None]:
+        self._take(count)
+        try:
+            yield
+        finally:
+            self.taken -= count
+
+    def _take(self, count: int) -> None:
+        if self.taken >= self._most:
+            message = f"The server is busy: as many {self._what} as it allows. Try again."
+            raise RefusalError(503, message, {"Retry-After": "1"})
+        self.taken += count
 
 
 class Workers:

@@ -10,17 +10,19 @@ from pair_agent.reward.calibration import Details
 from pair_agent.serve.admission import Places
 
 _SMALL_COST, _BATCH_COST = 12_000, 32_000
+_PLACE_COST, _MOST_PLACES = 20_000, 8
+"""A large request takes several places in the queue, so that the wait stays bounded."""
 
 
 class Scorer:
     def __init__(self, reranker: Reranker, queue: int, counts: Counter[str]) -> None:
         self._small = _Lane(reranker, Places(queue, "requests are waiting for scores"), counts)
         # The same model, with a lock and a cache of its own.
-        self._large = _Lane(Reranker(reranker.model), Places(queue // 8, "large requests are waiting"), counts)
+        self._large = _Lane(Reranker(reranker.model), Places(queue, "large requests are waiting"), counts)
 
     @property
     def waiting(self) -> int:
-        return self._small.places.taken + self._large.places.taken
+        return self._small.requests + self._large.requests
 
     async def details(self, request: Request) -> list[Details]:
         cost = _cost(request)
@@ -31,18 +33,23 @@ class _Lane:
     """One thread. Whatever arrives while it works makes its next batch, so a lone request waits for nothing."""
 
     def __init__(self, reranker: Reranker, places: Places, counts: Counter[str]) -> None:
-        self._reranker, self.places, self._counts = reranker, places, counts
+        self._reranker, self._places, self._counts = reranker, places, counts
+        self.requests = 0
         self._thread = ThreadPoolExecutor(1)
         self._waiting: deque[tuple[Request, int, asyncio.Future[list[Details] | Exception]]] = deque()
         self._draining: asyncio.Task[None] | None = None
 
     async def details(self, request: Request, cost: int) -> list[Details]:
-        with self.places:
+        with self._places.several(min(1 + cost // _PLACE_COST, _MOST_PLACES)):
             future = asyncio.get_running_loop().create_future()
             self._waiting.append((request, cost, future))
             if not self._draining or self._draining.done():
                 self._draining = asyncio.create_task(self._drain())
-            result = await future
+            self.requests += 1
+            try:
+                result = await future
+            finally:
+                self.requests -= 1
         if isinstance(result, Exception):
             raise result
         return result

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -35,10 +36,10 @@ def test_a_prompt_is_read_once_for_all_samples(local):
 def test_shared_and_padded_prompts_give_what_plain_decoding_gives(local):
     def plain(messages):
         inputs = local.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-        row = local.model.generate(**inputs, max_new_tokens=6, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        row = local.model.generate(**inputs, max_new_tokens=40, do_sample=False)[0, inputs["input_ids"].shape[1] :]
         return local.tokenizer.decode(row, skip_special_tokens=True).strip()
 
-    draws = local.generate_many([HELLO, LONGER], 3, top_k=1)
+    draws = local.generate_many([HELLO, LONGER], 3, top_k=1, max_tokens=40)
     assert [draw.texts for draw in draws] == [[plain(HELLO)] * 3, [plain(LONGER)] * 3]
     assert plain(HELLO) != plain(LONGER)
 
@@ -70,6 +71,14 @@ def test_an_adapter_changes_the_replies_and_loads_by_its_own_folder(tiny_llm, lo
     apart, alone = LocalGenerator(tiny_llm, tmp_path), LocalGenerator(tmp_path)
     texts = [generator.generate(LONGER, temperature=0, max_tokens=6).texts for generator in (apart, alone, local)]
     assert texts[0] == texts[1] != texts[2]
+
+
+@pytest.mark.parametrize("saved", [{"use_cache": False}, {"num_beams": 2}, {"cache_implementation": "static"}])
+def test_a_models_own_way_of_decoding_changes_nothing(tiny_llm, local, tmp_path, saved):
+    path = shutil.copytree(tiny_llm, tmp_path / "llm") / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | saved))
+    options = {"seed": 0, "max_tokens": 40, "stop": ""}
+    assert LocalGenerator(path.parent).generate(HELLO, 2, **options).texts == local.generate(HELLO, 2, **options).texts
 
 
 def test_a_stop_string_ends_a_reply(local):

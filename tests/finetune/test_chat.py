@@ -1,3 +1,4 @@
+import shutil
 from importlib import resources
 
 import pytest
@@ -9,7 +10,9 @@ from transformers import PreTrainedTokenizerFast
 from pair_agent import PairError
 from pair_agent.dialogue import Dialogue, Message, ToolCall
 from pair_agent.finetune.chat import Chat
+from pair_agent.finetune.config import SftConfig
 from pair_agent.finetune.examples import IGNORED, examples
+from pair_agent.finetune.policy import Policy
 from pair_agent.logs.messages import to_openai
 
 CONTROLS = ["<|im_start|>", "<|im_end|>", "<|eot_id|>", "<start_of_turn>", "<end_of_turn>", "<|end|>"]
@@ -95,8 +98,9 @@ def test_a_long_opening_keeps_the_system_prompt_and_the_newest_turn():
     assert "Be kind." in SMOL.text(ids) and "Newest" in SMOL.text(ids)
 
 
-def test_a_missing_or_unwilling_template_is_named():
+def test_a_missing_or_unwilling_template_is_named(untrained, tmp_path):
+    (shutil.copytree(untrained, tmp_path / "llm") / "chat_template.jinja").unlink()
     with pytest.raises(PairError, match="no chat template"):
-        chat_of(None)
+        Policy.load(str(tmp_path / "llm"), SftConfig())
     with pytest.raises(PairError, match="refuses messages in the order user, user"):
         chat_of("gemma3").opening([TALK[0], TALK[2]], 99)

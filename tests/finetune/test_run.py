@@ -151,3 +151,12 @@ def test_the_tiny_recipe_raises_true_success_by_15_points(pair, tmp_path):
     assert pair("ppo", "--config", RECIPES / "ppo_tiny.yaml", "-o", tmp_path)[0] == 0
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert summary["success_after"] >= summary["success_before"] + 0.15
+
+
+def test_a_tiny_model_is_tuned_whole_and_saved_without_its_second_head(settings, shop_logs, tmp_path):
+    sizes = {"episodes": 0, "check_episodes": 2, "test_episodes": 2}
+    ppo(tmp_path, settings(model="tiny", lora_rank=16, logs=[str(shop_logs)], sft_epochs=0.3, **sizes))
+    for folder in ("sft", "policy"):
+        assert all(name.startswith("model.") for name in load_file(tmp_path / folder / "model.safetensors"))
+    losses = json.loads((tmp_path / "sft/summary.json").read_text())["validation_losses"]
+    assert losses[-1] < losses[0] / 2

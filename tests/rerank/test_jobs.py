@@ -70,6 +70,17 @@ def test_scores_of_another_model_or_other_rows_are_never_used(
     assert reranker.cache.encoded == encoded
 
 
+def test_details_of_an_earlier_model_are_replaced_and_a_users_own_are_kept(tmp_path, models):
+    rows = write_rows(tmp_path / "in.jsonl", 1)
+    own = json.loads(rows.read_text()) | {"details": [{"score": 1}]}
+    rerank_file(Reranker.load(models[0]), rows, rows, details=True)
+    rows.write_text(rows.read_text() + json.dumps(own))
+    rerank_file(Reranker.load(models[1]), rows, rows)
+    ours, theirs = map(json.loads, rows.read_text().splitlines())
+    assert [details["score"] for details in ours["details"]] == ours["scores"]
+    assert theirs["details"] == own["details"]
+
+
 def test_a_second_job_on_one_output_is_refused_and_harms_the_first_in_nothing(tmp_path, models):
     with journal_for(tmp_path / "out.jsonl", True) as journal:
         (journal.folder / "draft").mkdir()

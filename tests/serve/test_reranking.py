@@ -1,6 +1,8 @@
+import asyncio
 import json
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import cohere
@@ -10,6 +12,8 @@ import pytest
 from pair_agent import Reranker
 from pair_agent.dialogue import render
 from pair_agent.logs.messages import parse_messages
+from pair_agent.rerank.reranker import Request
+from pair_agent.serve.scorer import Scorer
 from tests.agent.conftest import ASKED_TWICE, DATE_KNOWN, USEFUL, call
 
 CANDIDATES = [ASKED_TWICE, "Glad I could help, bye!", USEFUL]
@@ -156,3 +160,15 @@ def test_bodies_as_windows_and_javascript_write_them_are_read(serve):
     assert answers[0] == answers[1] == answers[2]
     halved = {"query": "Hi \ud83d", "documents": ["Hello \ud83d"], "return_documents": True}
     assert client.post("/rerank", content=json.dumps(halved)).json()["results"][0]["document"]["text"] == "Hello \ud83d"
+
+
+def test_many_long_conversations_wait_their_turn_and_few_huge_ones_fill_the_queue(reranker):
+    async def statuses(messages):
+        scorer, request = Scorer(reranker, 64, Counter()), Request.parse(messages, ["Where from?"])
+        results = await asyncio.gather(*(scorer.details(request) for _ in range(32)), return_exceptions=True)
+        return Counter(getattr(result, "status", 200) for result in results)
+
+    assert asyncio.run(statuses([{"role": "user", "content": "I need a flight to Oslo, on March 3."}] * 200)) == {
+        200: 32
+    }
+    assert asyncio.run(statuses([{"role": "tool", "content": "x" * 3_000_000}])) == {200: 8, 503: 24}
