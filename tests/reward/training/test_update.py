@@ -73,8 +73,9 @@ def test_a_small_update_without_outcomes_keeps_the_advantage_and_what_was_famili
     assert max(after) < 0.5 < before[1]
 
 
-def test_a_model_of_format_1_can_be_updated_in_place_of_itself(tmp_path, desk):
-    train(desk(20), tmp_path, TrainConfig(start_from=Path(__file__).parents[1] / "format_1", epochs=1))
+@pytest.mark.parametrize("stored", ["format_1", "format_2"])
+def test_a_stored_model_can_be_updated_in_place_of_itself(tmp_path, desk, stored):
+    train(desk(20), tmp_path, TrainConfig(start_from=Path(__file__).parents[1] / stored, epochs=1))
     first = train(desk(20, seed=1), tmp_path, TrainConfig(start_from=tmp_path, epochs=1, tuning="lora", overwrite=True))
     assert first.training_dialogues > 40
     assert len(set(Reranker.load(tmp_path).score(ASKED, REPLIES))) == 3
