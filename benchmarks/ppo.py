@@ -31,6 +31,7 @@ SEEDS = (1, 2, 3)
 PROTECTIONS: dict[str, Settings] = {
     "nothing": {"ewc_strength": 0},
     "ewc_100": {"ewc_strength": 100},
+    "ewc_300": {"ewc_strength": 300},
     "ewc_10000": {"ewc_strength": 10_000},
 }
 UNCHECKED = {"check_every": 1000, "check_episodes": 1, "test_episodes": 1}

@@ -21,11 +21,11 @@ from pair_agent import load_logs
 from pair_agent.logs.messages import to_openai
 
 
-def distinct(logs: str) -> Iterator[dict[str, Any]]:
+def distinct(logs: str, most: int | None = None) -> Iterator[dict[str, Any]]:
     rng, numbers, dialogues = random.Random(0), itertools.count(), load_logs(logs)
     while True:
         dialogue = dialogues[rng.randrange(len(dialogues))]
-        messages = [to_openai(m._replace(content=f"{m.content} {next(numbers)}")) for m in dialogue.messages]
+        messages = [to_openai(m._replace(content=f"{m.content} {next(numbers)}")) for m in dialogue.messages[:most]]
         yield {"messages": messages, "reward": rng.randrange(2) if dialogue.outcome is None else dialogue.outcome}
 
 
@@ -43,11 +43,14 @@ def main() -> None:
     parser.add_argument("logs")
     parser.add_argument("sizes", type=int, nargs="+", help="in dialogues, or rows")
     parser.add_argument("--model")
+    parser.add_argument("--messages", type=int, help="train on only this many of each dialogue")
     args, flags = parser.parse_known_args()
     for size in args.sizes:
         with tempfile.TemporaryDirectory() as scratch:
             if args.job == "train":
-                result = train_timed(itertools.islice(distinct(args.logs), size), Path(scratch), flags, cache=False)
+                result = train_timed(
+                    itertools.islice(distinct(args.logs, args.messages), size), Path(scratch), flags, cache=False
+                )
             else:
                 write_records(itertools.islice(rows(args.logs), size), source := Path(scratch, "in.jsonl"))
                 result = pair_timed(["rerank", args.model, source, "-o", Path(scratch, "out.jsonl")])

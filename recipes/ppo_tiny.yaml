@@ -15,9 +15,9 @@ episodes: 768
 iteration_episodes: 32
 step_episodes: 8
 epochs: 1
-learning_rate: 2.0e-4
+learning_rate: 3.0e-4
 kl_weight: 0.01
-pair_weight: 0.5
+pair_weight: 0.6
 pair_decay_episodes: 2048
 reply_tokens: 48
 check_every: 8

@@ -93,7 +93,7 @@ class RetentionOptions(RewardOptions):
 
     keep: list[str] = Field(default_factory=list)
     """An environment that the model has learned, and must not lose. Repeat the flag for several."""
-    ewc_strength: NonNegativeFloat = 10_000
+    ewc_strength: NonNegativeFloat = 300
     """How hard EWC holds the weights that the kept environments need. 0 turns it off."""
     fisher_episodes: PositiveInt = 64
     """From how many episodes of each kept environment EWC learns which weights those are."""
