@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,6 +43,8 @@ class Team:
 
         state = PartialState(cpu=alone.device.type == "cpu")
         atexit.register(state.destroy_process_group)
+        # Gloo's threads need the interpreter to free the last exchange's tensors, and abort if it has shut down.
+        atexit.register(time.sleep, 0.2)
         console.quiet = not state.is_main_process
         return cls(torch.empty(0, device=state.device).device, state.process_index, state.num_processes)
 

@@ -34,7 +34,7 @@ class Cache:
         keys = [text.key for text in texts]
         if missing := {key: text for key, text in zip(keys, texts, strict=True) if key not in self._entries}:
             for (key, text), vector in zip(missing.items(), self._encoder.vectors(list(missing.values())), strict=True):
-                self._add(key, (vector.copy(), grams := text.grams), vector.nbytes + grams.nbytes)
+                self._add(key, entry := (vector.copy(), text.grams), sum(part.nbytes for part in entry))
             self.encoded += len(missing)
         for key in keys:
             self._entries.move_to_end(key)

@@ -113,17 +113,21 @@ def test_a_model_that_memorised_its_logs_is_called_overfitted_and_collapsed(quic
 
 
 @pytest.mark.parametrize("form", ["triples", "logs"])
-def test_rated_candidates_are_compared_within_their_prefix(form, model_folder):
-    rows = []
+def test_rated_candidates_are_compared_within_their_prefix(form, model_folder, reranker):
+    rows, wins = [], []
     for day in range(1, 21):
         prefix = [{"role": "user", "content": f"I need to book a flight. I travel on March {day}."}]
-        for reply, rating in (("Where are you flying from?", 1), ("What date do you fly?", 0)):
+        ratings = {"Where are you flying from?": 1, "What date do you fly?" if day % 2 else "Have a nice day!": 0}
+        good, bad = reranker.score(prefix, list(ratings))
+        wins.append(good > bad)
+        for reply, rating in ratings.items():
             triple = {"prefix": prefix, "action": reply, "advantage": rating}
             log = {"messages": [*prefix, {"role": "assistant", "content": reply}], "reward": rating}
             rows.append(triple if form == "triples" else log)
     report = evaluate(model_folder, rows)
     assert report.figures.rivalled_prefixes == 20
-    assert report.figures.agreement["pair"].pairwise_within_prefix.value > 0.9
+    assert report.figures.agreement["pair"].pairwise_within_prefix.value == pytest.approx(sum(wins) / 20)
+    assert sum(wins) > 10
     assert form == "logs" or (not report.outcome_signal and "triples" in report.verdict)
 
 

@@ -73,7 +73,7 @@ def test_trls_clipped_loss_has_the_gradients_of_ours(kl_weight, learner, tmp_pat
 
 def test_the_reference_stays_the_starting_policy(learner, tmp_path):
     made = learner(lora_rank=2)
-    shake(made, 0.2)
+    shake(made, 0.5)
     shaken = made.policy.state_dict()
     _, batch = prepared(made, tmp_path)
     torch.testing.assert_close(made.policy.state_dict(), shaken)

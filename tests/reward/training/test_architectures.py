@@ -101,9 +101,10 @@ def test_frozen_lora_and_full_change_nothing_the_matrices_and_all(trained, recip
 
 def test_a_separate_encoder_reads_only_the_candidates(trained, recipe, desk):
     encoder = (reranker := trained(desk(20), recipe("full", epochs=1))).model.encoder
-    read = {"backbone": [], "action_backbone": []}
+    read, first_token = {"backbone": [], "action_backbone": []}, encoder.tokenizer.cls_token_id
     for side, rows in read.items():
-        getattr(encoder, side).register_forward_hook(lambda _, __, output, rows=rows: rows.extend(output[0]))
+        words = getattr(encoder, side).get_input_embeddings()
+        words.register_forward_pre_hook(lambda _, ids, rows=rows: rows.extend(ids[0][ids[0] == first_token]))
     reranker.score(ASKED, REPLIES)
     assert [len(rows) for rows in read.values()] == [1, 3]
 
