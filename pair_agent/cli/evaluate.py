@@ -19,7 +19,6 @@ def eval(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for report.html and report.json.")],
     config: EvalConfig,
 ) -> None:
-    """Say whether a model works on these logs, judged on the dialogues that it did not train on."""
     from pair_agent.evaluate.report import evaluate
 
     typer.echo(evaluate(model, logs, output, config).describe())
@@ -34,7 +33,6 @@ def ab(
     ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A folder for ab.html and ab.json.")] = None,
 ) -> None:
-    """Compare two agents on an environment, or the two arms of recorded conversations."""
     from pair_agent.evaluate.ab import ab_test
 
     typer.echo(ab_test(source, output, config).describe())
@@ -49,7 +47,6 @@ def review(
     config: ReviewConfig,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A new sheet: .xlsx or .csv.")] = None,
 ) -> None:
-    """Write a sheet of turns to rate from 1 to 5, or with --ratings say how the model agrees with a filled one."""
     if not output and not config.ratings:
         raise PairError("Pass -o SHEET.xlsx to pick turns to rate, or --ratings SHEET.xlsx to read ratings back.")
     from pair_agent.evaluate.held_out import read_for
@@ -73,6 +70,3 @@ def review(
             f"Wrote {len(rows):,} turns to {output}. Rate each from 1 (harmful) to 5 (the best reply here), then pass "
             f"--ratings {output} to `pair review` and to `pair train`."
         )
-
-
-COMMANDS = (eval, ab, review)

@@ -15,7 +15,6 @@ def sft(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the model or adapter.")],
     config: SftConfig,
 ) -> None:
-    """Fine-tune a language model to imitate the agent turns of successful dialogues."""
     from pair_agent.finetune.processes import team
     from pair_agent.finetune.sft import sft
 
@@ -30,13 +29,9 @@ def ppo(
     config: PpoConfig,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the folder's last checkpoint.")] = False,
 ) -> None:
-    """Fine-tune a language model with multi-turn PPO, with PAIR as a reward at every turn."""
     from pair_agent.finetune.processes import team
     from pair_agent.finetune.run import PLOT, POLICY, ppo
 
     summary = ppo(output, config, resume)
     if team().leads:
         typer.echo(f"{summary.describe()}\nThe policy is in {output / POLICY}. See {output / PLOT}.")
-
-
-COMMANDS = (sft, ppo)

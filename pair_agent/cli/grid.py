@@ -10,12 +10,12 @@ from pair_agent.cli.options import with_config
 from pair_agent.grid.config import EvalConfig, GridConfig, MapConfig
 from pair_agent.progress import console
 
-app = typer.Typer(no_args_is_help=True, help="GridWorld: an agent that keeps learning, and keeps what it knew.")
+grid = typer.Typer(no_args_is_help=True)
 
 Run = Annotated[Path, typer.Argument(metavar="DIR", help="A folder made by `pair grid train`.")]
 
 
-@app.command()
+@grid.command()
 @with_config
 def train(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the policy, metrics and plot.")],
@@ -38,7 +38,7 @@ def train(
     print(f"Trained for {trainer.steps:,} steps. See {output / run.PLOT}, and measure it with: pair grid eval {output}")
 
 
-@app.command("eval")
+@grid.command("eval")
 @with_config
 def evaluate(
     folder: Run,
@@ -52,7 +52,7 @@ def evaluate(
     print(json.dumps(report) if as_json else _describe(report))
 
 
-@app.command()
+@grid.command()
 @with_config
 def show(
     folder: Run,

@@ -17,7 +17,6 @@ def inspect(
     show: Annotated[str | None, typer.Option(metavar="ID", help="The dialogue to show, instead of the first.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the same as JSON.")] = False,
 ) -> None:
-    """Show how logs are understood: the mapping, counts, outcomes, one dialogue, and every record left out."""
     from pair_agent.logs.summary import describe, summarise
 
     summary = summarise(logs, config, show)

@@ -3,29 +3,57 @@
 import re
 import signal
 import sys
+from importlib import import_module
 
 import typer
 
-from pair_agent.cli import evaluate, finetune, grid, reward, serve, simulation
-from pair_agent.cli.inspect import inspect
 from pair_agent.errors import PairError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-_FIRST = (simulation.demo, inspect, reward.build, reward.train, reward.rerank)
-for command in (*_FIRST, *evaluate.COMMANDS, *serve.COMMANDS, *finetune.COMMANDS, simulation.simulate):
-    app.command()(command)
-app.add_typer(grid.app, name="grid")
+COMMANDS = {
+    "demo": ("simulation", "Simulate logs, train on them, and show what reranking gains."),
+    "inspect": (
+        "inspect",
+        "Show how logs are understood: the mapping, counts, outcomes, one dialogue, and every record left out.",
+    ),
+    "build": ("reward", "Turn logs into (prefix, action, advantage) triples, one for each agent turn."),
+    "train": ("reward", "Train a PAIR model on logs or triples."),
+    "rerank": ("reward", "Score each row's candidates. Rows come back in order, with `scores` and `best` added."),
+    "eval": ("evaluate", "Say whether a model works on these logs, judged on the dialogues that it did not train on."),
+    "ab": ("evaluate", "Compare two agents on an environment, or the two arms of recorded conversations."),
+    "review": (
+        "evaluate",
+        "Write a sheet of turns to rate from 1 to 5, or with --ratings say how the model agrees with a filled one.",
+    ),
+    "serve": (
+        "serve",
+        "Serve a model over HTTP: a rerank API, and with --upstream a best-of-N proxy for chat completions.",
+    ),
+    "chat": ("serve", "Chat with a best-of-N agent in the browser, and see why each reply was chosen."),
+    "sft": ("finetune", "Fine-tune a language model to imitate the agent turns of successful dialogues."),
+    "ppo": ("finetune", "Fine-tune a language model with multi-turn PPO, with PAIR as a reward at every turn."),
+    "simulate": ("simulation", "Generate logs of a simulated booking desk."),
+    "grid": ("grid", "GridWorld: an agent that keeps learning, and keeps what it knew."),
+}
+"""Each one's module and help."""
 
 
-@app.callback()
-def pair() -> None:
-    """Learn from a conversational agent's logs which replies work, and pick the best of N."""
+def _app(arguments: list[str]) -> typer.Typer:
+    """Only a command that is named is loaded, as the settings of all of them take a third of a second."""
+    summary = "Learn from a conversational agent's logs which replies work, and pick the best of N."
+    app = typer.Typer(help=summary, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    for name, (module, text) in COMMANDS.items():
+        command = getattr(import_module(f"pair_agent.cli.{module}"), name) if name in arguments[:2] else lambda: None
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name, help=text)
+        else:
+            app.command(name, help=text)(command)
+    return app
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that half-written outputs are removed
     try:
-        app()
+        _app(sys.argv[1:])()
     except (PairError, OSError) as error:
         sys.exit(f"Error: {error}")
     except ModuleNotFoundError as error:

@@ -15,7 +15,6 @@ def build(
     output: Annotated[Path, typer.Option("--output", "-o", help="A .jsonl, .jsonl.gz or .parquet file.")],
     config: BuildConfig,
 ) -> None:
-    """Turn logs into (prefix, action, advantage) triples, one for each agent turn."""
     from pair_agent.logs.sources import check_not_a_source
     from pair_agent.reward.triples import build_triples, check_name
 
@@ -33,7 +32,6 @@ def train(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the model.")],
     config: TrainConfig,
 ) -> None:
-    """Train a PAIR model on logs or triples."""
     from pair_agent.evaluate.report import short_report
     from pair_agent.processes import Team
     from pair_agent.reward.folder import MANIFEST, Manifest
@@ -64,7 +62,6 @@ def rerank(
         str | None, typer.Option(help="Such as cpu or cuda:1. By default a GPU, if there is one.")
     ] = None,
 ) -> None:
-    """Score each row's candidates. Rows come back in order, with `scores` and `best` added."""
     from pair_agent.processes import Team
     from pair_agent.progress import say
     from pair_agent.rerank.jobs import rerank_file

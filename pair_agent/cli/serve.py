@@ -14,7 +14,6 @@ def serve(
     model: Annotated[str, typer.Argument(help="A folder that `pair train` wrote.")],
     config: ServeConfig,
 ) -> None:
-    """Serve a model over HTTP: a rerank API, and with --upstream a best-of-N proxy for chat completions."""
     from pair_agent.serve.listen import bind, run
 
     key = os.environ.get(KEY_VARIABLE)
@@ -35,7 +34,6 @@ def chat(
         str | None, typer.Argument(help="A folder that `pair train` wrote. By default, a model of a simulated desk.")
     ] = None,
 ) -> None:
-    """Chat with a best-of-N agent in the browser, and see why each reply was chosen."""
     from pair_agent.serve.listen import bind, run
 
     password = os.environ.get(PASSWORD_VARIABLE)
@@ -43,6 +41,3 @@ def chat(
         from pair_agent.serve.page import build_page
 
         run(build_page(model, config, password), listener, "Open the demo")
-
-
-COMMANDS = (serve, chat)

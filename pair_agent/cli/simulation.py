@@ -14,7 +14,6 @@ def simulate(
     output: Annotated[Path, typer.Option("--output", "-o", help="A JSON Lines file, or - for standard output.")],
     config: SimulateConfig,
 ) -> None:
-    """Generate logs of a simulated booking desk."""
     from pair_agent.envs.agents import write_logs
 
     success = write_logs(config, output)
@@ -29,7 +28,6 @@ def demo(
         Path | None, typer.Option("--output", "-o", help="A new folder in which to keep the logs and the model.")
     ] = None,
 ) -> None:
-    """Simulate logs, train on them, and show what reranking gains."""
     from pair_agent.demo import run_demo
 
     typer.echo(run_demo(config, output).describe())

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from pair_agent import TrainConfig
+from pair_agent.cli.main import COMMANDS
 from pair_agent.demo import run_demo
 from pair_agent.envs.config import DemoConfig
 
@@ -102,8 +103,19 @@ def test_a_bad_recipe_names_its_cause(tmp_path, pair, recipe, cause):
 
 
 def test_help_imports_no_heavy_library():
-    code = "import sys, pair_agent.cli.main; print({'torch', 'numpy', 'transformers', 'pyarrow'} & set(sys.modules))"
+    code = (
+        "import sys; from pair_agent.cli.main import COMMANDS, _app; [_app([name]) for name in COMMANDS]; "
+        "print({'torch', 'numpy', 'transformers', 'pyarrow'} & set(sys.modules))"
+    )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_the_help_lists_each_command_and_each_has_its_own_options(pair):
+    listing = pair("--help")[1]
+    for name in COMMANDS:
+        status, printed = pair(name, "--help")
+        assert status == 0 and f" {name} " in listing
+        assert {"rerank": "--details", "grid": "show"}.get(name, "--config") in printed
 
 
 @pytest.mark.slow
