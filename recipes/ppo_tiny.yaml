@@ -10,6 +10,7 @@ model: tiny
 sft_epochs: 2
 sft_step_dialogues: 16
 
+lora_rank: 0  # also when --model names an earlier warm start
 episodes: 768
 iteration_episodes: 32
 step_episodes: 8
