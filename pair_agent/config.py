@@ -53,4 +53,6 @@ def _explain(problem: Any) -> str:
     name = str(problem["loc"][0])
     if problem["type"] == "extra_forbidden":
         return f"There is no setting {name!r}"
+    if problem["type"] == "missing":
+        return f"The setting {name!r} is missing"
     return f"--{name.replace('_', '-')} {problem['input']!r}: {problem['msg'].removeprefix('Value error, ')}"
