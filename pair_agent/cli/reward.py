@@ -1,5 +1,6 @@
 """`pair build`, `pair train` and `pair rerank`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -64,9 +65,11 @@ def rerank(
 ) -> None:
     from pair_agent.processes import Team
     from pair_agent.progress import say
-    from pair_agent.rerank.jobs import rerank_file
+    from pair_agent.rerank.jobs import CACHE_MEGABYTES, rerank_file
     from pair_agent.rerank.reranker import Reranker
 
+    # oneDNN keeps a compiled kernel for each of 1,024 shapes, and a long file meets new ones all the time.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
     team = Team.launched(device)
-    count = rerank_file(Reranker.load(model, str(team.device)), rows, output, details, team, resume)
+    count = rerank_file(Reranker.load(model, str(team.device), CACHE_MEGABYTES), rows, output, details, team, resume)
     say(f"Reranked {count:,} rows.")

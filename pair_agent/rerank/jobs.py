@@ -21,6 +21,8 @@ from pair_agent.rerank.journal import Journal, journal_for
 from pair_agent.rerank.reranker import Request, Reranker
 from pair_agent.reward.calibration import Details
 
+CACHE_MEGABYTES = 8
+"""For a job: some thousands of texts. It is full after the first blocks, so that memory then stays level."""
 _BLOCK_ROWS, _BLOCK_CHARACTERS = 256, 4_000_000
 
 

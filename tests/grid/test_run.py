@@ -121,6 +121,7 @@ def test_two_processes_cannot_train_in_one_folder(folder):
         (safetensors.torch.save({}, {"format_version": "2"}), "format version 2"),
         (safetensors.torch.save({}, {"format_version": "1", "state": '{"dict": []}'}), "does not hold"),
     ],
+    ids=["cut short", "newer", "empty"],  # the bytes differ from process to process
 )
 def test_an_unreadable_policy_or_checkpoint_is_explained(tmp_path, data, message):
     for name in (run.POLICY, run.CHECKPOINT):
