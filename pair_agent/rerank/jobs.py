@@ -1,7 +1,9 @@
 """`pair rerank`: score a file of rows, in order and in constant memory."""
 
+import ctypes
 import io
 import json
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -62,11 +64,18 @@ def rerank_file(
                 file.write(lines if team.leads else b"")
                 count, resumed = count + len(block.rows), resumed + len(block.rows) * bool(before)
                 advance(len(block.rows))
+            _give_back_memory()
         if not count:
             raise PairError(f"{source} has no rows.")
     if resumed:
         say(f"{resumed:,} rows had been scored already.")
     return count
+
+
+def _give_back_memory() -> None:
+    """glibc keeps the holes between what is cached, and they would add up over a long file."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _blocks(records: Iterable[tuple[str, dict[str, Any]]], model: str) -> Iterator[_Block]:

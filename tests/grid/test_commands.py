@@ -6,12 +6,12 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
-from pair_agent.cli.grid import grid
+from pair_agent.cli.grid import grid as app
 from pair_agent.errors import PairError
 
 
 def grid(command, *arguments):
-    result = CliRunner().invoke(grid, [*command.split(), *map(str, arguments)], catch_exceptions=False)
+    result = CliRunner().invoke(app, [*command.split(), *map(str, arguments)], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
 
