@@ -55,7 +55,8 @@ class Episode:
     @property
     def success(self) -> float:
         """An episode that was stopped before it had an outcome has failed."""
-        value: Any = self.source.success if "success" in dir(self.source) else None  # getattr would hide its errors
+        declared = hasattr(type(self.source), "success")  # a default would hide the errors inside a property
+        value: Any = self.source.success if declared else getattr(self.source, "success", None)
         return 0.0 if value is None and not self.done else self._number("success", value)
 
     @property

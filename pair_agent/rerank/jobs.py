@@ -24,7 +24,7 @@ from pair_agent.rerank.reranker import Request, Reranker
 from pair_agent.reward.calibration import Details
 
 CACHE_MEGABYTES = 8
-"""For a job: some thousands of texts. It is full after the first blocks, so that memory then stays level."""
+"""For a job: some thousands of texts. It is full after the first blocks, and then grows no more."""
 _BLOCK_ROWS, _BLOCK_CHARACTERS = 256, 4_000_000
 
 

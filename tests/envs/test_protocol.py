@@ -1,7 +1,10 @@
 import pytest
 
 from pair_agent import PairError
+from pair_agent.envs.agents import play
+from pair_agent.envs.booking import Booking
 from pair_agent.envs.load import load_environment
+from pair_agent.envs.protocol import Episode
 
 OWN = """
 from dataclasses import dataclass
@@ -94,3 +97,20 @@ def test_a_faulty_environment_is_told_its_fault(name, message):
         (episode,) = load_environment(name).start([0])
         episode.step("Hello")
         _ = episode.success, episode.measures
+
+
+def test_a_wrapper_passes_on_success_and_an_error_inside_it_is_not_hidden():
+    class Wrapper:
+        def __getattr__(self, name):
+            return getattr(booking, name)
+
+    class Broken:
+        success = property(lambda self: booking.no_such_field)
+        done, step = False, None
+
+    booking = Booking(0)
+    Broken.messages, episode = booking.messages, Episode("wrapped", 0, Wrapper())
+    play([booking], "oracle")
+    assert episode.success == 1
+    with pytest.raises(AttributeError, match="no_such_field"):
+        _ = Episode("broken", 0, Broken()).success
