@@ -25,7 +25,7 @@ from benchmarks.common import pair_timed, write_records
 from benchmarks.rerank_peers import Request, Scorer, bi_encoder, cross_encoders
 from pair_agent import Reranker, load_logs
 from pair_agent.logs.messages import to_openai
-from pair_agent.processes import Team
+from pair_agent.processes import Processes
 from pair_agent.reward.training.summary import read_summary
 
 HISTORY, LONG_HISTORY, CANDIDATES, WARM_UP = 21, 201, 8, 3
@@ -93,7 +93,7 @@ def command_seconds(model: str, dialogues: Sequence[Sequence[Request]]) -> float
 def main(
     models: list[str], logs: Annotated[str, typer.Option()], rows: int = 10_000, count: int = 40, seed: int = 0
 ) -> None:
-    device, backbone = Team.alone().device, read_summary(Path(models[0]))[0].encoder
+    device, backbone = Processes.single().device, read_summary(Path(models[0]))[0].encoder
     supply = Supply(logs, seed)
     unseen = [(supply.history(HISTORY), supply.candidates()) for _ in range(count)]
     dialogues = list(Supply(logs, seed + 1).turns(rows))

@@ -20,28 +20,35 @@ Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
-class Team:
+class Processes:
+    """This process's device, and its place among the processes that work on one job.
+
+    accelerate's state is global, and this is not: while PPO runs in several processes, one of them trains PAIR alone.
+    """
+
     device: torch.device
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
 
     @classmethod
-    def alone(cls, device: str | None = None) -> Self:
-        """This process by itself, on a GPU if there is one, unless `device` says otherwise."""
+    def single(cls, device: str | None = None) -> Self:
+        """Work in this process alone, on a GPU if there is one, unless `device` says otherwise."""
+        name = device or ("cuda" if torch.cuda.is_available() else "cpu")
         try:
-            return cls(torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device)
+            return cls(torch.empty(0, device=name).device)
         except (RuntimeError, AssertionError) as error:
-            raise PairError(f"Cannot use the device {device!r}: {str(error).partition(chr(10))[0]}") from None
+            cause = str(error).partition("\n")[0]
+            raise PairError(f"Cannot use the device {device!r}: {cause}") from None
 
     @classmethod
-    def launched(cls, device: str | None = None) -> Self:
-        """All the processes that were launched together. Each gets its own GPU, and only the first one speaks."""
-        alone = cls.alone(device)
+    def from_launcher(cls, device: str | None = None) -> Self:
+        """Join the processes that were launched together. Each gets its own GPU, and only the main one prints."""
+        single = cls.single(device)
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-            return alone
+            return single
         from accelerate import PartialState
 
-        state = PartialState(cpu=alone.device.type == "cpu")
+        state = PartialState(cpu=single.device.type == "cpu")
         atexit.register(state.destroy_process_group)
         # Gloo's threads need the interpreter to free the last exchange's tensors, and abort if it has shut down.
         atexit.register(time.sleep, 0.2)
@@ -49,51 +56,55 @@ class Team:
         return cls(torch.empty(0, device=state.device).device, state.process_index, state.num_processes)
 
     @property
-    def leads(self) -> bool:
-        """Whether this is the one process that writes files."""
+    def is_main_process(self) -> bool:
+        """Only the main process writes files."""
         return self.rank == 0
 
     def seed(self, *keys: int) -> None:
-        """Set torch's noise on the CPU and on this device alone. `torch.manual_seed` is too slow for every batch."""
+        """Seed torch on the CPU and on this device alone. `torch.manual_seed` is too slow to call for every batch."""
         seed = xxh3_64_intdigest(repr(keys).encode()) >> 1
         torch.default_generator.manual_seed(seed)
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed(seed)
 
-    def share(self, items: Sequence[Item]) -> Sequence[Item]:
-        """This process's part, which may be empty."""
-        return items[self.rank :: self.size]
+    def shard(self, items: Sequence[Item]) -> Sequence[Item]:
+        """Return this process's part of the items, which may be empty."""
+        return items[self.rank :: self.world_size]
 
     def gather(self, item: Item) -> list[Item]:
-        """Every process's item, in their order. All of them must call this."""
-        items: list[Any] = [item] * self.size
-        if self.size > 1:
+        """Return every process's item, by rank. All processes must call this."""
+        items: list[Any] = [item] * self.world_size
+        if self.world_size > 1:
             distributed.all_gather_object(items, item)
         return items
 
-    def each(self, work: Callable[[], Item]) -> list[Item]:
-        """What every process's `work` returned. If any was refused, all raise the first such error."""
+    def run_on_all(self, work: Callable[[], Item]) -> list[Item]:
+        """Return what `work` gave in every process. If it raised a PairError in any, all raise the first one."""
         try:
             result: Any = work()
         except PairError as error:
             result = error
         results = self.gather(result)
-        if errors := [result for result in results if isinstance(result, PairError)]:
-            raise errors[0]
+        for result in results:
+            if isinstance(result, PairError):
+                raise result
         return results
 
-    def first(self, work: Callable[[], Item]) -> Item:
-        """What the first process's `work` returned or raised. The others wait for it."""
-        return self.each(work if self.leads else lambda: cast(Item, None))[0]
+    def run_on_main(self, work: Callable[[], Item]) -> Item:
+        """Run `work` in the main process. The others wait, and get its result or its PairError."""
+        return self.run_on_all(work if self.is_main_process else lambda: cast(Item, None))[0]
 
     def check_all_can_read(self, sources: Any) -> None:
         names = sources if isinstance(sources, list | tuple) else [sources]
-        if self.size > 1 and any(isinstance(name, str | Path) and is_stream(Path(name)) for name in names):
+        if self.world_size > 1 and any(isinstance(name, str | Path) and is_stream(Path(name)) for name in names):
             raise PairError("Several processes cannot share a pipe. Give them a file.")
 
     def sum_gradients(self, weights: Sequence[Tensor]) -> None:
-        """A process that had nothing to learn from in this step adds zeros."""
-        if self.size > 1:
+        """Add up the gradients of all processes. One that had no batch in this step adds zeros.
+
+        DistributedDataParallel would need a batch in every process, and the same weights to learn in every step.
+        """
+        if self.world_size > 1:
             flat = torch.cat([(torch.zeros_like(w) if w.grad is None else w.grad).flatten() for w in weights])
             distributed.all_reduce(flat)
             for weight, gradient in zip(weights, flat.split([w.numel() for w in weights]), strict=True):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from pair_agent import PairError, Reranker, TrainConfig, train
-from pair_agent.processes import Team
+from pair_agent.processes import Processes
 
 ROOT = Path(__file__).parents[1]
 COMMANDS = """
@@ -103,6 +103,6 @@ def test_what_one_process_refuses_ends_both_with_its_message(launched):
 
 def test_a_pipe_for_several_processes_and_an_unknown_device_are_refused():
     with pytest.raises(PairError, match="pipe"):
-        Team(Team.alone("cpu").device, 0, 2).check_all_can_read(["-"])
+        Processes(Processes.single("cpu").device, 0, 2).check_all_can_read(["-"])
     with pytest.raises(PairError, match="Cannot use the device 'gpu'"):
-        Team.alone("gpu")
+        Processes.single("gpu")

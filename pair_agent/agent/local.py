@@ -20,7 +20,7 @@ from pair_agent.agent.templates import defuser, for_template, read_reply
 from pair_agent.config import Config
 from pair_agent.errors import PairError
 from pair_agent.logs.records import Record
-from pair_agent.processes import Team
+from pair_agent.processes import Processes
 
 _BATCH_ROWS, _BATCH_TOKENS = 64, 16_384
 """Samples drawn at once, and their prompts' tokens: each token holds its keys and values in memory."""
@@ -60,7 +60,7 @@ class LocalGenerator:
         self._seeds = random.Random(Sampling(**options).seed)
         self._options: Record = options | {"seed": None}
         self._lock = threading.Lock()
-        place = Team.alone(device).device
+        place = Processes.single(device).device
         self.model, self.tokenizer = load_language_model(model, adapter, "float32" if place.type == "cpu" else "auto")
         self.model.to(place).eval().generation_config.update(**_PLAIN_DECODING)
         self._defused = defuser(self.tokenizer)

@@ -19,7 +19,7 @@ def sft(
     from pair_agent.finetune.sft import sft
 
     summary = sft(logs, output, config)
-    if team().leads:
+    if team().is_main_process:
         typer.echo(f"{summary.describe()}\nSaved in {output}. Next: pair ppo --model {output} --pair MODEL -o DIR")
 
 
@@ -33,5 +33,5 @@ def ppo(
     from pair_agent.finetune.run import PLOT, POLICY, ppo
 
     summary = ppo(output, config, resume)
-    if team().leads:
+    if team().is_main_process:
         typer.echo(f"{summary.describe()}\nThe policy is in {output / POLICY}. See {output / PLOT}.")

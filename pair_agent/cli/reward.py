@@ -34,17 +34,17 @@ def train(
     config: TrainConfig,
 ) -> None:
     from pair_agent.evaluate.report import short_report
-    from pair_agent.processes import Team
+    from pair_agent.processes import Processes
     from pair_agent.reward.folder import MANIFEST, Manifest
     from pair_agent.reward.train import train_with
 
-    summary, read = train_with(team := Team.launched(config.device), logs, output.expanduser(), config)
-    if team.leads:
+    summary, read = train_with(processes := Processes.from_launcher(config.device), logs, output.expanduser(), config)
+    if processes.is_main_process:
         typer.echo(summary.describe())
         design = Manifest.model_validate_json((output.expanduser() / MANIFEST).read_bytes())
         cached = design.architecture == "turn-wise" and config.tuning_for(design.architecture) == "frozen"
         # Without cached vectors, a CPU would take longer to judge the model than it took to train it.
-        if cached or (team.device.type != "cpu" and not config.max_minutes):
+        if cached or (processes.device.type != "cpu" and not config.max_minutes):
             typer.echo(f"\nOn the test split: {short_report(output, read, config)}\n")
         else:
             typer.echo(f"For the verdict on the test split, run: pair eval {output} LOGS -o REPORT")
@@ -63,13 +63,15 @@ def rerank(
         str | None, typer.Option(help="Such as cpu or cuda:1. By default a GPU, if there is one.")
     ] = None,
 ) -> None:
-    from pair_agent.processes import Team
+    from pair_agent.processes import Processes
     from pair_agent.progress import say
     from pair_agent.rerank.jobs import CACHE_MEGABYTES, rerank_file
     from pair_agent.rerank.reranker import Reranker
 
     # oneDNN keeps a compiled kernel for each of 1,024 shapes, and a long file meets new ones all the time.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
-    team = Team.launched(device)
-    count = rerank_file(Reranker.load(model, str(team.device), CACHE_MEGABYTES), rows, output, details, team, resume)
+    processes = Processes.from_launcher(device)
+    count = rerank_file(
+        Reranker.load(model, str(processes.device), CACHE_MEGABYTES), rows, output, details, processes, resume
+    )
     say(f"Reranked {count:,} rows.")

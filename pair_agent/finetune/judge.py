@@ -58,7 +58,7 @@ class Judge:
     def refresh(self, iteration: int) -> str:
         """Update PAIR on the recent episodes, and as many of the logs' so that it still knows the bad replies."""
         name, recent, self.recent = f"{REFRESHED}{iteration}", self.recent, []
-        if not team().first(lambda: self._update(recent, self.folder / name, self.config.seed + iteration)):
+        if not team().run_on_main(lambda: self._update(recent, self.folder / name, self.config.seed + iteration)):
             return f"PAIR stays as it was: no advantage held up on the last {len(recent):,} episodes."
         self._use(name)
         return f"PAIR was refreshed on the last {len(recent):,} episodes."

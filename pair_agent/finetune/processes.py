@@ -11,7 +11,7 @@ from accelerate import PartialState
 
 from pair_agent.errors import PairError
 from pair_agent.finetune.config import PolicyOptions
-from pair_agent.processes import Team
+from pair_agent.processes import Processes
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -20,20 +20,20 @@ _PATIENCE = timedelta(hours=12)
 
 
 @cache
-def team() -> Team:
+def team() -> Processes:
     PartialState(cpu=not torch.cuda.is_available(), timeout=_PATIENCE)  # the first call is the one that counts
-    return Team.launched()
+    return Processes.from_launcher()
 
 
 def shared_out(items: Sequence[T], work: Callable[[Sequence[T]], list[R]]) -> list[R]:
     """Each process works on its share. All of them must call this, and all get every result, in the items' order."""
-    shares = team().each(lambda: work(team().share(items)))
+    shares = team().run_on_all(lambda: work(team().shard(items)))
     return [shares[index % len(shares)][index // len(shares)] for index in range(len(items))]
 
 
 def pass_size(step_size: int, flag: str, config: PolicyOptions) -> int:
     """How many rows one process takes in one pass, for an optimiser step to take `step_size`."""
-    processes = team().size
+    processes = team().world_size
     if processes == 1 and torch.cuda.device_count() > 1:
         raise PairError("Several GPUs are visible. Use `accelerate launch`, or choose one with CUDA_VISIBLE_DEVICES.")
     if step_size % (passes := processes * config.accumulation):

@@ -63,7 +63,7 @@ def summarise(learner: Learner) -> PpoSummary:
         learner.config.test_episodes,
         learner.history[-1]["episodes"],
         learner.best["episodes"],
-        team().size,
+        team().world_size,
         notes,
     )
 

@@ -33,22 +33,22 @@ def ppo(output: str | Path, config: PpoConfig, resume: bool = False) -> PpoSumma
     folder = Path(output).expanduser()
     if resume and config.overwrite:
         raise PairError("Choose one of --resume and --overwrite.")
-    if resume := resume and team().first(lambda: folders.holds(folder, _OWN_SETTING)):
-        config = team().first(lambda: _resumed(config, folder))
+    if resume := resume and team().run_on_main(lambda: folders.holds(folder, _OWN_SETTING)):
+        config = team().run_on_main(lambda: _resumed(config, folder))
     else:
         inputs = [config.model, *config.logs, *filter(None, [config.pair])]
-        team().first(lambda: folders.check_free(folder, config, _OWN_SETTING, inputs, "--resume or "))
+        team().run_on_main(lambda: folders.check_free(folder, config, _OWN_SETTING, inputs, "--resume or "))
     stages = Stages(config, folder)
 
     with ExitStack() as stack:
-        team().first(lambda: _claim(folder, config, _RESULTS if resume else _OWN_FILES, stack))
+        team().run_on_main(lambda: _claim(folder, config, _RESULTS if resume else _OWN_FILES, stack))
         learner = stages.learner()
         if (folder / CHECKPOINT).exists():
             learner.load_state_dict(store.load(folder / CHECKPOINT))
             say(f"Resuming after iteration {learner.iteration:,} of {config.iterations:,}.")
         _train(learner, folder)
         summary = summarise(learner)
-        team().first(lambda: _finish(learner, summary, folder))
+        team().run_on_main(lambda: _finish(learner, summary, folder))
     return summary
 
 
@@ -77,7 +77,7 @@ def _train(learner: Learner, folder: Path) -> None:
 
     with progress("PPO", learner.config.iterations) as advance:
         advance(max(learner.iteration, 0))
-        learner.on_row = lambda row: team().first(lambda: record(row))
+        learner.on_row = lambda row: team().run_on_main(lambda: record(row))
         if not learner.history:
             learner.conclude({})
         if learner.iteration < learner.config.iterations:

@@ -50,8 +50,8 @@ def sft(sources: Any, output: str | Path, config: SftConfig | None = None) -> Sf
     """Train on anything that `load_logs` reads, and write a model or an adapter to the folder `output`."""
     config, output = config or SftConfig(), Path(output).expanduser()
     team().check_all_can_read(sources)
-    team().first(lambda: folders.check_free(output, config, "min_outcome", [config.model]))
-    with atomic(output) if team().leads else nullcontext() as draft:
+    team().run_on_main(lambda: folders.check_free(output, config, "min_outcome", [config.model]))
+    with atomic(output) if team().is_main_process else nullcontext() as draft:
         logs = sources if isinstance(sources, Logs) else read_aloud(sources, config)
         policy, summary = _learn(logs, config, draft or output)
         if draft:
@@ -59,7 +59,7 @@ def sft(sources: Any, output: str | Path, config: SftConfig | None = None) -> Sf
             config.save(draft / folders.SETTINGS)
             folders.save_summary(summary, draft)
             folders.remove(output, _EARLIER_WEIGHTS)  # or an adapter and a full model would share the folder
-    return team().first(lambda: summary)  # once the folder is in place
+    return team().run_on_main(lambda: summary)  # once the folder is in place
 
 
 def read_aloud(sources: Any, options: LogOptions) -> Logs:

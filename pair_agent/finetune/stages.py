@@ -44,9 +44,9 @@ class Stages:
 
     def learner(self) -> Learner:
         config, pair = self.config, self.config.pair
-        logs = load_logs(team().first(self._simulate)) if config.simulate else self.logs
+        logs = load_logs(team().run_on_main(self._simulate)) if config.simulate else self.logs
         if logs and config.pair_weight and not pair:
-            pair = team().first(lambda: self._train_pair(logs))
+            pair = team().run_on_main(lambda: self._train_pair(logs))
         policy = self.policy or self._warm_start(logs)
         judge = Judge(pair, logs, config, self.folder) if pair else None
         return Learner(policy, self.env or logged_prefixes(cast(Logs, logs)), self.kept, judge, config)
@@ -73,7 +73,7 @@ class Stages:
         config, path = self.config, self.folder / SFT
         if not path.exists():
             shared = config.model_dump(include=set(PolicyOptions.model_fields) - {"accumulation"})
-            size = math.lcm(config.sft_step_dialogues, team().size)
+            size = math.lcm(config.sft_step_dialogues, team().world_size)
             settings = SftConfig(
                 **shared, epochs=config.sft_epochs, dialogues=config.sft_dialogues, step_dialogues=size
             )

@@ -63,7 +63,7 @@ class PpoTrainer(GRPOTrainer):
 
     def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
         rollouts, advantages = self.learner.collect()
-        batch = self.batch(team().share(rollouts), team().share(advantages))
+        batch = self.batch(team().shard(rollouts), team().shard(advantages))
         sampled = batch["tool_mask"]
         log_ratios = (batch["old_per_token_logps"] - batch["ref_per_token_logps"]) * sampled
         divergence, tokens = self.accelerator.reduce(torch.stack([log_ratios.sum(), sampled.sum()]), "sum")

@@ -17,7 +17,7 @@ from xxhash import xxh3_128
 from pair_agent.errors import PairError
 from pair_agent.files import lines_to
 from pair_agent.logs.containers import read_records
-from pair_agent.processes import Team
+from pair_agent.processes import Processes
 from pair_agent.progress import progress, say
 from pair_agent.rerank.journal import Journal, journal_for
 from pair_agent.rerank.reranker import Request, Reranker
@@ -39,29 +39,31 @@ def rerank_file(
     source: str | Path,
     output: str | Path,
     details: bool = False,
-    team: Team | None = None,
+    processes: Processes | None = None,
     resume: bool = True,
 ) -> int:
     """Write each row back as JSON Lines, with `scores` and `best`. Either path may be "-". Returns the rows' count.
 
-    The processes of a `team` take turns at blocks of rows, and the first writes them all.
+    Several `processes` take turns at blocks of rows, and the first writes them all.
     """
-    team = team or Team.alone("cpu")
-    team.check_all_can_read([source])
+    processes = processes or Processes.single("cpu")
+    processes.check_all_can_read([source])
     count = resumed = 0
     blocks = _blocks(read_records(source), reranker.model.fingerprint())
     with ExitStack() as stack:
-        journal = stack.enter_context(journal_for(Path(output), resume)) if team.leads else Journal()
-        file = stack.enter_context(lines_to(output, journal.folder)) if team.leads else io.BytesIO()
+        journal = stack.enter_context(journal_for(Path(output), resume)) if processes.is_main_process else Journal()
+        file = stack.enter_context(lines_to(output, journal.folder)) if processes.is_main_process else io.BytesIO()
         advance = stack.enter_context(progress("Reranking", None))
-        while turn := list(islice(blocks, team.size)):
-            known = team.gather([journal.get(block.key) for block in turn])[0]
-            mine = team.share(list(zip(turn, known, strict=True)))
-            shares = team.each(partial(_reranked, reranker, details, *mine[0]) if mine else lambda: (b"", b""))
+        while turn := list(islice(blocks, processes.world_size)):
+            known = processes.gather([journal.get(block.key) for block in turn])[0]
+            mine = processes.shard(list(zip(turn, known, strict=True)))
+            shares = processes.run_on_all(
+                partial(_reranked, reranker, details, *mine[0]) if mine else lambda: (b"", b"")
+            )
             for block, before, (scores, lines) in zip(turn, known, shares, strict=False):
                 if not before:
                     journal.put(block.key, scores)
-                file.write(lines if team.leads else b"")
+                file.write(lines if processes.is_main_process else b"")
                 count, resumed = count + len(block.rows), resumed + len(block.rows) * bool(before)
                 advance(len(block.rows))
             _give_back_memory()

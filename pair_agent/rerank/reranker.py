@@ -12,7 +12,7 @@ import torch
 from pair_agent.dialogue import ROLES, Message
 from pair_agent.errors import PairError
 from pair_agent.logs.messages import parse_candidate, parse_messages
-from pair_agent.processes import Team
+from pair_agent.processes import Processes
 from pair_agent.rerank.cache import Cache
 from pair_agent.reward.batch import Batch, History
 from pair_agent.reward.cache import VectorCache
@@ -53,7 +53,7 @@ class Reranker:
     @classmethod
     def load(cls, folder: str | Path, device: str | None = None, cache_megabytes: float = 64) -> Self:
         """Open a model by folder or Hub name. It runs on a GPU if there is one, unless `device` says otherwise."""
-        place, found = Team.alone(device).device, find_folder(folder)
+        place, found = Processes.single(device).device, find_folder(folder)
         reranker = cls(load_model(found).to(place), cache_megabytes)
         reranker.folder = found
         return reranker

@@ -9,7 +9,7 @@ import numpy as np
 
 from pair_agent.errors import PairError
 from pair_agent.files import cache_folder
-from pair_agent.processes import Team
+from pair_agent.processes import Processes
 from pair_agent.reward.encoder import TextEncoder
 from pair_agent.reward.texts import Text, Vectors
 
@@ -17,20 +17,20 @@ from pair_agent.reward.texts import Text, Vectors
 class VectorCache:
     """One SQLite file for each encoder. It holds hashes and vectors, and no text."""
 
-    def __init__(self, encoder: TextEncoder, folder: Path | None, team: Team | None = None) -> None:
+    def __init__(self, encoder: TextEncoder, folder: Path | None, processes: Processes | None = None) -> None:
         folder = (folder or cache_folder()).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
-        self.encoder, self._team = encoder, team or Team(encoder.backbone.device)
+        self.encoder, self._processes = encoder, processes or Processes(encoder.backbone.device)
         self._path = folder / f"vectors-{encoder.fingerprint()}.sqlite"
         self._path.touch(mode=0o600)  # a vector says much about its text
         self.encoded = 0
         """How many texts were not in the cache."""
 
     def vectors(self, texts: Sequence[Text]) -> Vectors:
-        """Each process of the team encodes its share, and all get the whole."""
+        """Each process encodes its share, and all get the whole."""
         vectors = np.empty((len(texts), self.encoder.size), np.float16)
-        for rank, (rows, encoded) in enumerate(self._team.gather(self._fetch(self._team.share(texts)))):
-            vectors[rank :: self._team.size] = np.frombuffer(rows, np.float16).reshape(-1, self.encoder.size)
+        for rank, (rows, encoded) in enumerate(self._processes.gather(self._fetch(self._processes.shard(texts)))):
+            vectors[rank :: self._processes.world_size] = np.frombuffer(rows, np.float16).reshape(-1, self.encoder.size)
             self.encoded += encoded
         return vectors
 

@@ -10,7 +10,7 @@ import torch
 from xxhash import xxh3_64
 
 from pair_agent.logs.corpus import Logs
-from pair_agent.processes import Team
+from pair_agent.processes import Processes
 from pair_agent.progress import say
 from pair_agent.reward.advantages import step_rewards
 from pair_agent.reward.config import TrainConfig
@@ -38,29 +38,29 @@ def train(sources: Any, output: str | Path, config: TrainConfig | None = None, a
     Under `accelerate launch` every process must call it, unless `alone` has one of them train by itself.
     """
     config = config or TrainConfig()
-    team = Team.alone(config.device) if alone else Team.launched(config.device)
-    return train_with(team, sources, Path(output).expanduser(), config)[0]
+    processes = Processes.single(config.device) if alone else Processes.from_launcher(config.device)
+    return train_with(processes, sources, Path(output).expanduser(), config)[0]
 
 
-def train_with(team: Team, sources: Any, output: Path, config: TrainConfig) -> tuple[Summary, Logs]:
+def train_with(processes: Processes, sources: Any, output: Path, config: TrainConfig) -> tuple[Summary, Logs]:
     """As `train`, and also returns the logs that it read."""
     started = time.monotonic()
-    team.check_all_can_read(sources)
+    processes.check_all_can_read(sources)
     with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([team.device] if team.device.type == "cuda" else []))
-        team.first(lambda: stack.enter_context(claimed(output)))  # first, so that a bad output fails at once
-        team.first(lambda: check_free(output, config.overwrite or config.resume))
+        stack.enter_context(torch.random.fork_rng([processes.device] if processes.device.type == "cuda" else []))
+        processes.run_on_main(lambda: stack.enter_context(claimed(output)))  # first, so that a bad output fails at once
+        processes.run_on_main(lambda: check_free(output, config.overwrite or config.resume))
         tracker_classes(config.tracker)
         ratings = read_ratings(config.ratings)
         base = Base.load(config.start_from, config) if config.start_from else None
         wanted: dict[Purpose, Any] = {"main": sources, "expert": config.expert_logs, "replay": config.replay}
         read = [_read(purpose, given, config) for purpose, given in wanted.items() if purpose == "main" or given]
-        workspace = Workspace(output, _run_name(read, ratings, config, team), base.digest if base else "")
-        if config.resume and (summary := team.first(lambda: _finished(workspace, config))):
+        workspace = Workspace(output, _run_name(read, ratings, config, processes), base.digest if base else "")
+        if config.resume and (summary := processes.run_on_main(lambda: _finished(workspace, config))):
             say("This run has already finished.")
             return summary, read[0].turns.logs
 
-        learned = learn(read, base, config, team, workspace, started)
+        learned = learn(read, base, config, processes, workspace, started)
         names = [learned.summary.trained_on, config.description or _names(sources)]
         summary = learned.summary._replace(trained_on="; then ".join(dict.fromkeys(filter(None, names))))
 
@@ -68,7 +68,7 @@ def train_with(team: Team, sources: Any, output: Path, config: TrainConfig) -> t
             _write(replace(learned, summary=summary), folder, workspace, config)
             save_seen(folder, [source.turns.logs for source in read], base.folder if base else None)
 
-        team.first(lambda: workspace.publish(write))
+        processes.run_on_main(lambda: workspace.publish(write))
     return summary, read[0].turns.logs
 
 
@@ -96,9 +96,11 @@ def _with_validation(turns: Turns) -> Turns:
     return turns
 
 
-def _run_name(sources: list[Source], ratings: Any, config: TrainConfig, team: Team) -> str:
+def _run_name(sources: list[Source], ratings: Any, config: TrainConfig, processes: Processes) -> str:
     """A hash of all that decides the model. Two processes make the steps that one does with `accumulate` 2."""
-    settings = config.model_dump(mode="json", exclude=_NO_BEARING) | {"accumulate": config.accumulate * team.size}
+    settings = config.model_dump(mode="json", exclude=_NO_BEARING) | {
+        "accumulate": config.accumulate * processes.world_size
+    }
     digest = xxh3_64(repr((settings, ratings)).encode())
     for source in sources:
         logs = source.turns.logs

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from pair_agent.processes import Team
+from pair_agent.processes import Processes
 from pair_agent.progress import say
 from pair_agent.reward.cache import VectorCache
 from pair_agent.reward.config import TrainConfig
@@ -46,15 +46,20 @@ class Learned:
 
 
 def learn(
-    sources: Sequence[Source], base: Base | None, config: TrainConfig, team: Team, workspace: Workspace, started: float
+    sources: Sequence[Source],
+    base: Base | None,
+    config: TrainConfig,
+    processes: Processes,
+    workspace: Workspace,
+    started: float,
 ) -> Learned:
     """The first source is the main one."""
-    state = team.first(lambda: workspace.open(config.resume))
+    state = processes.run_on_main(lambda: workspace.open(config.resume))
     torch.manual_seed(config.seed)
     name, encoder, design, veto = _outline(sources, base, config)
     tuning, reads_tokens = config.tuning_for(design.architecture), NETWORKS[design.architecture].reads_tokens
     encoder.precision = _PRECISIONS[config.precision]
-    cache = VectorCache(encoder.to(team.device), config.cache_dir, team)
+    cache = VectorCache(encoder.to(processes.device), config.cache_dir, processes)
     courses = [
         Course.of(source, cache, design.labels, reads_tokens or tuning != "frozen", config) for source in sources
     ]
@@ -66,21 +71,23 @@ def learn(
     familiar = sample.take(
         rng.permutation(len(sample))[: _NOVELTY_TEXTS if tuning == "frozen" else _TUNED_NOVELTY_TEXTS]
     )
-    sizes, check_sizes = _sizes(courses, design, config, team)
+    sizes, check_sizes = _sizes(courses, design, config, processes)
     samplers = [Sampler(c, c.turns.split("train"), sizes, config.seed) for c in courses]
     plans = plan_epochs(samplers, sample.stockness, config)
     del tables, sample
     checks = _checks(courses, design, check_sizes, rng, config.seed)
 
     with tuned(encoder, tuning, config.lora_rank) as encoder_weights:
-        model.to(team.device)
+        model.to(processes.device)
         earlier = next((s for s in samplers if s.course.purpose == "replay"), samplers[0]).plan(0) if base else []
         penalty = protection(model, encoder_weights, kept, earlier, config.ewc) if base and config.ewc else None
-        trainer = Trainer(model, encoder_weights, penalty, config, team)
+        trainer = Trainer(model, encoder_weights, penalty, config, processes)
         if state:
             trainer.load_state_dict(state)
             say(f"Resuming from step {trainer.at.step:,}.")
-        with closing(Metrics(workspace.folder if team.leads else None, config.tracker, trainer.at.rows)) as metrics:
+        with closing(
+            Metrics(workspace.folder if processes.is_main_process else None, config.tracker, trainer.at.rows)
+        ) as metrics:
             trainer.fit(plans, checks, workspace, metrics, started)
 
     torch.manual_seed(config.seed)
@@ -95,7 +102,7 @@ def learn(
     if base and not config.replay:  # with it, the validation has covered the old logs too
         with_outcomes = len(np.unique(validation.dialogues[np.isfinite(validation.surprises)])) * (held_out > 0)
         model.calibration = base.calibration(model.calibration, held_out, with_outcomes)
-    importance = measure(model, plans[-1], afresh and not reads_tokens) if team.leads else {}
+    importance = measure(model, plans[-1], afresh and not reads_tokens) if processes.is_main_process else {}
     summary = Summary(
         name,
         before.training_dialogues + trained,
@@ -141,13 +148,13 @@ def _new_model(
     return model, base.hand_over(model) if base else {}
 
 
-def _sizes(courses: Sequence[Course], design: Design, config: TrainConfig, team: Team) -> tuple[Sizes, Sizes]:
+def _sizes(courses: Sequence[Course], design: Design, config: TrainConfig, processes: Processes) -> tuple[Sizes, Sizes]:
     """Of batches for training, and for validation."""
     if design.architecture == "turn-wise":
         # Small logs need small steps, or an epoch would have too few of them.
         actions = sum(len(course.turns.actions) for course in courses)
         return Sizes(config.batch_actions or int(np.clip(actions // 300, 48, 128))), Sizes(160)
-    cross, gpu = design.architecture == "cross", team.device.type != "cpu"
+    cross, gpu = design.architecture == "cross", processes.device.type != "cpu"
     size = config.batch_actions or (8 if cross else 24) * (4 if gpu else 1)
     return Sizes(size, 2 * size, cross * (7 if gpu else 3)), Sizes(size, 2 * size, cross * 15)
 

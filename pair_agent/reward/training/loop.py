@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from pair_agent.errors import PairError
-from pair_agent.processes import Team
+from pair_agent.processes import Processes
 from pair_agent.progress import console, progress, say
 from pair_agent.reward.config import TrainConfig
 from pair_agent.reward.model import PairModel
@@ -55,14 +55,14 @@ class Trainer:
         encoder_weights: list[nn.Parameter],
         penalty: Callable[[], Tensor] | None,
         config: TrainConfig,
-        team: Team,
+        processes: Processes,
     ) -> None:
-        self.model, self.penalty, self.config, self.team = model, penalty, config, team
+        self.model, self.penalty, self.config, self.processes = model, penalty, config, processes
         self.weights = [*model.learned.parameters(), *encoder_weights]
         self.average, self.best = ([weight.detach().clone() for weight in self.weights] for _ in range(2))
-        self.optimiser = _optimiser(model, encoder_weights, config, config.accumulate * team.size)
+        self.optimiser = _optimiser(model, encoder_weights, config, config.accumulate * processes.world_size)
         self.scaler = torch.amp.GradScaler(
-            team.device.type, enabled=config.precision == "fp16" and bool(encoder_weights)
+            processes.device.type, enabled=config.precision == "fp16" and bool(encoder_weights)
         )
         self.at = Position()
         self._encoder_weights = encoder_weights
@@ -77,7 +77,7 @@ class Trainer:
         self, plans: list[list[Lesson]], checks: list[Lesson], workspace: Workspace, metrics: Metrics, started: float
     ) -> None:
         """Leaves in the model the running average of its weights at the best epoch."""
-        at, size = self.at, self.config.accumulate * self.team.size
+        at, size = self.at, self.config.accumulate * self.processes.world_size
         steps = sum(math.ceil(len(plan) / size) for plan in plans)
         started, begun, saved = started - at.seconds, time.monotonic() - started, time.monotonic()
         # The last validations and saving need time too. If encoding took it all, training still gets a part.
@@ -87,7 +87,7 @@ class Trainer:
             self.model.train()
             while not at.finished:
                 at.seconds = time.monotonic() - started
-                spent = self.team.gather((at.seconds - begun) / allowed)[0] if self.config.max_minutes else 0
+                spent = self.processes.gather((at.seconds - begun) / allowed)[0] if self.config.max_minutes else 0
                 done = max(at.step / steps, min(spent, 1))
                 parts = self._step(plans[at.epoch][at.batch : at.batch + size], done)
                 at.step, at.batch, at.epoch_loss = at.step + 1, at.batch + size, at.epoch_loss + parts["loss"]
@@ -98,7 +98,7 @@ class Trainer:
                     self._end_epoch(checks, metrics, math.ceil(at.batch / size))
                     waited = at.epoch - 1 - max(at.best_epoch, math.ceil(self._settled * len(plans)) - 1)
                     at.finished = at.epoch == len(plans) or done == 1 or waited >= self.config.patience
-                if self.team.leads and time.monotonic() - saved >= self.config.checkpoint_seconds:
+                if self.processes.is_main_process and time.monotonic() - saved >= self.config.checkpoint_seconds:
                     workspace.save(self.state_dict())
                     saved = time.monotonic()
         say(f"Trained for {at.epoch} of at most {len(plans)} epochs, and kept epoch {at.best_epoch + 1}.")
@@ -116,9 +116,9 @@ class Trainer:
             group["lr"] = group["peak"] * min(age / _WARMUP_STEPS, 1, 1.5 * (1 - done))
 
         totals: Counter[str] = Counter()
-        for index in self.team.share(range(len(lessons))):
+        for index in self.processes.shard(range(len(lessons))):
             # By its place in the run, so that a batch gets the same noise in any process and after any interruption.
-            self.team.seed(self.config.seed, at.epoch, at.batch + index)
+            self.processes.seed(self.config.seed, at.epoch, at.batch + index)
             example = lessons[index].example()
             batch, vectors = model.vectors_of(example.batch, tuning and not model.network.reads_tokens)
             output = model(batch, example.choices, vectors)
@@ -127,12 +127,12 @@ class Trainer:
                 parts["ewc"] = self.penalty()
             parts["loss"] = torch.stack([WEIGHTS.get(name, 1) * part for name, part in parts.items()]).sum()
             self.scaler.scale(parts["loss"] / len(lessons)).backward()
-            values = torch.stack(list(parts.values())) / len(self.team.share(lessons))
+            values = torch.stack(list(parts.values())) / len(self.processes.shard(lessons))
             totals.update(dict(zip(parts, values.tolist(), strict=True)))
 
         active = [weight for weight in self.weights if weight.requires_grad]
-        self.team.sum_gradients(active)
-        self.scaler.scale(torch.zeros((), device=self.team.device))  # readies it in a process that had no batch
+        self.processes.sum_gradients(active)
+        self.scaler.scale(torch.zeros((), device=self.processes.device))  # readies it in a process that had no batch
         self.scaler.unscale_(self.optimiser)
         if nn.utils.clip_grad_norm_(active, 1.0).isfinite():
             self.optimiser.step()
@@ -145,7 +145,7 @@ class Trainer:
         return {"loss": 0.0} | totals
 
     def validate(self, checks: list[Lesson], afresh: bool) -> Validation:
-        return Validation.of(self.model.eval(), checks, afresh, self.team, _CHECK_SHARE * self._limit)
+        return Validation.of(self.model.eval(), checks, afresh, self.processes, _CHECK_SHARE * self._limit)
 
     def _end_epoch(self, checks: list[Lesson], metrics: Metrics, steps: int) -> None:
         at = self.at

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy.optimize import minimize
 from scipy.special import expit, stdtrit
 
-from pair_agent.processes import Team
+from pair_agent.processes import Processes
 from pair_agent.reward.advantages import Advantages
 from pair_agent.reward.calibration import Calibration
 from pair_agent.reward.encoded import Floats
@@ -49,15 +49,15 @@ class Validation:
 
     @classmethod
     def of(
-        cls, model: PairModel, lessons: Sequence[Lesson], afresh: bool, team: Team, seconds: float = math.inf
+        cls, model: PairModel, lessons: Sequence[Lesson], afresh: bool, processes: Processes, seconds: float = math.inf
     ) -> "Validation":
         """Each process takes its share of the lessons, or as many as it can in `seconds`."""
         deadline, parts = time.monotonic() + seconds, []
-        for index in team.share(range(len(lessons))):
+        for index in processes.shard(range(len(lessons))):
             parts.append((index, _measure(model, lessons[index], afresh)))
             if time.monotonic() > deadline:
                 break
-        rows = [row for _, row in sorted(part for parts in team.gather(parts) for part in parts)]
+        rows = [row for _, row in sorted(part for parts in processes.gather(parts) for part in parts)]
         return cls(**{name: np.concatenate([row[name] for row in rows]) for name in rows[0]})
 
     @property
