@@ -47,6 +47,11 @@ class Config(BaseModel):
             self.save(output.expanduser().with_name(f"{output.name}.settings.yaml"))
 
 
+def flag(name: str) -> str:
+    """Return the command-line flag of a setting."""
+    return "--" + name.replace("_", "-")
+
+
 def _explain(problem: Any) -> str:
     if not problem["loc"]:
         return problem["msg"].removeprefix("Value error, ")
@@ -55,4 +60,4 @@ def _explain(problem: Any) -> str:
         return f"There is no setting {name!r}"
     if problem["type"] == "missing":
         return f"The setting {name!r} is missing"
-    return f"--{name.replace('_', '-')} {problem['input']!r}: {problem['msg'].removeprefix('Value error, ')}"
+    return f"{flag(name)} {problem['input']!r}: {problem['msg'].removeprefix('Value error, ')}"

@@ -1,5 +1,6 @@
 """Outputs that appear whole or not at all."""
 
+import errno
 import gzip
 import os
 import shutil
@@ -14,16 +15,35 @@ import platformdirs
 
 from pair_agent.errors import PairError
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 
 @contextmanager
-def atomic(path: Path, drafts: Path | None = None) -> Iterator[Path]:
+def writing(path: Path, advice: str = "Free some space, and repeat the command.") -> Iterator[None]:
+    """Turn a full disk into an error that names `path`."""
+    try:
+        yield
+    except PairError:
+        raise
+    except Exception as error:
+        # torch raises its own error on top of the system's, and libraries written in Rust only quote it.
+        told = f"{error} {error.__context__}"
+        for code in _NO_ROOM:
+            if os.strerror(code) in told:
+                raise PairError(f"Cannot write {path}: {os.strerror(code)}. {advice}") from None
+        raise
+
+
+@contextmanager
+def atomic(path: Path, drafts: Path | None = None, shown_as: Path | None = None) -> Iterator[Path]:
     """Yield a scratch path at which to make a file or folder. It takes `path`'s place only if the block succeeds.
 
     A folder that exists stays, with whatever else it holds: it may be a mount point, or the working directory.
-    `drafts` is a folder on the same file system, in which to put the scratch path.
+    `drafts` is a folder on the same file system, in which to put the scratch path. Errors name `shown_as`, if given.
     """
     if is_stream(path):
-        yield path
+        with writing(path):
+            yield path
         return
     path = path.expanduser().resolve()
     try:
@@ -31,18 +51,20 @@ def atomic(path: Path, drafts: Path | None = None) -> Iterator[Path]:
         drafts = drafts or (path if path.is_dir() else path.parent)
         scratch = Path(tempfile.mkdtemp(prefix=f".{path.name}.", dir=drafts))
     except OSError as error:
-        raise PairError(f"Cannot write {path}: {error.strerror}") from None
+        raise PairError(f"Cannot write {shown_as or path}: {error.strerror}.") from None
+    draft = scratch / path.name
     try:
-        yield (draft := scratch / path.name)
-        if draft.is_dir() and path.is_dir():
-            for entry in sorted(draft.iterdir()):
-                if (path / entry.name).is_dir():
-                    (path / entry.name).rename(scratch / f"{entry.name}.old")
-                entry.replace(path / entry.name)
-        else:
-            if path.is_file():
-                shutil.copymode(path, draft)  # a file that was kept private stays so
-            draft.replace(path)
+        with writing(shown_as or path):
+            yield draft
+            if draft.is_dir() and path.is_dir():
+                for entry in sorted(draft.iterdir()):
+                    if (path / entry.name).is_dir():
+                        (path / entry.name).rename(scratch / f"{entry.name}.old")
+                    entry.replace(path / entry.name)
+            else:
+                if path.is_file():
+                    shutil.copymode(path, draft)  # a file that was kept private stays so
+                draft.replace(path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
