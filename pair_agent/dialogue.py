@@ -1,7 +1,7 @@
 """The project's vocabulary: messages, dialogues, and the one way that they become text."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -29,6 +29,10 @@ class Message(NamedTuple):
     """True for an agent message that a triples file shows only inside prefixes: it is not an action."""
     labels: tuple[tuple[str, str], ...] = ()
     """Names and classes that the logs give an agent message, such as ("skill", "refund")."""
+    is_error: bool = False
+    """True for a tool result that reports a failure."""
+    calls_back: int | None = None
+    """Which call a tool result answers, where the order alone would mislead: 1 is the latest call before it."""
 
     @property
     def text(self) -> str:
@@ -52,6 +56,74 @@ class Dialogue:
     def actions(self) -> list[int]:
         """The index in `messages` of each agent turn."""
         return [index for index, message in enumerate(self.messages) if message.role == "agent" and not message.context]
+
+
+def failed_calls(messages: Sequence[Message]) -> list[tuple[bool, ...]]:
+    """Tell, for each message, which of its tool calls were answered with an error.
+
+    Entry `i` has one flag for each of `messages[i].tool_calls`. A call with no result has not failed.
+    """
+    failed = [[False] * len(message.tool_calls) for message in messages]
+    for result, (caller, call) in answered_calls(messages).items():
+        failed[caller][call] |= messages[result].is_error
+    return [tuple(flags) for flags in failed]
+
+
+def answered_calls(messages: Sequence[Message]) -> dict[int, tuple[int, int]]:
+    """Map the index of each tool result to its call: the index of the agent's message, and of the call within it."""
+    matcher = _CallMatcher()
+    answered = {}
+    for index, message in enumerate(messages):
+        number = matcher.step(index, message)
+        if number is not None:
+            answered[index] = matcher.calls[number]
+    return answered
+
+
+def link_results(messages: list[Message], call_ids: Mapping[int, Sequence[str]]) -> None:
+    """Set `calls_back` where a result's id names another call than its place does.
+
+    `call_ids` maps a message's index to the ids of its calls, or to the one id of a result. Messages keep no ids, so
+    that equal replies are equal whatever the server called them.
+    """
+    matcher = _CallMatcher()
+    unanswered: dict[str, list[int]] = {}
+    for index, message in enumerate(messages):
+        ids = call_ids.get(index, ())
+        if message.tool_calls:
+            batch: dict[str, list[int]] = {}
+            for number, call_id in enumerate(ids, len(matcher.calls)):
+                batch.setdefault(call_id, []).append(number)
+            unanswered |= batch  # some servers use one id again and again
+        elif ids and ids[0] and unanswered.get(ids[0]):
+            number = unanswered[ids[0]].pop(0)
+            if number != next(iter(matcher.waiting), None):
+                message = messages[index] = message._replace(calls_back=len(matcher.calls) - number)
+        matcher.step(index, message)
+
+
+class _CallMatcher:
+    """Walks through a dialogue, and gives each result the oldest waiting call unless it names another."""
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[int, int]] = []
+        self.waiting: dict[int, None] = {}
+        """Indices into `calls`, oldest first."""
+        self._last_role = ""
+
+    def step(self, index: int, message: Message) -> int | None:
+        """Take in the next message. For a result, return the index of its call in `calls`."""
+        last_role, self._last_role = self._last_role, message.role
+        if message.role == "tool":
+            number = len(self.calls) - message.calls_back if message.calls_back else next(iter(self.waiting), -1)
+            self.waiting.pop(number, None)
+            return number if number >= 0 else None
+        if message.role == "agent" and last_role != "agent":  # calls that were never answered wait no longer
+            self.waiting.clear()
+        for call in range(len(message.tool_calls)):
+            self.waiting[len(self.calls)] = None
+            self.calls.append((index, call))
+        return None
 
 
 _TAGS = {f"[{role.title()}]:": role for role in ROLES}

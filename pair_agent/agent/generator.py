@@ -43,6 +43,7 @@ def as_chat(messages: Sequence[Any]) -> list[Record]:
         if isinstance(message, Message):
             role = "agent" if message.role == "staff" else message.role
             message = to_openai(message._replace(role=role, reward=None, labels=()))
+            message = {key: value for key, value in message.items() if key not in ("is_error", "calls_back")}
             # Logs keep no ids of calls, and servers demand them.
             for number, call in enumerate(message.get("tool_calls", ())):
                 call["id"] = f"{position:06}{number:03}"

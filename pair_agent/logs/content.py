@@ -1,13 +1,23 @@
 """What a message holds: text, typed parts, tool calls and tool results, as each vendor writes them."""
 
+import re
 from typing import Any, NamedTuple
 
 from pair_agent.dialogue import ToolCall
 from pair_agent.errors import PairError
 from pair_agent.logs import limits
+from pair_agent.logs.tool_errors import error_mark
 from pair_agent.logs.values import blank, clean, from_json, missing, scalar, shown, to_json, unpacked
 
-THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
+THOUGHTS = (
+    "thinking",
+    "redacted_thinking",
+    "reasoning",
+    "reasoning_text",
+    "reasoning_content",
+    "summary_text",
+    "thought",
+)
 """Never seen by the user, and not part of a reply."""
 CALLS = ("tool_use", "server_tool_use", "mcp_tool_use", "tool_call", "tool-call", "function_call")
 RESULTS = ("tool_result", "tool-result", "mcp_tool_result", "web_search_tool_result", "function_call_output")
@@ -15,10 +25,70 @@ _TEXTS = ("text", "input_text", "output_text", "refusal")
 _MEDIA = ("image", "audio", "video", "document", "file")
 
 
+_THINKING_TAG = r"(?:\w+:)?(?:think|thinking|thought|reasoning|scratchpad)"
+_THINKING_END = re.compile(
+    rf"</{_THINKING_TAG}>|\[/THINK\]|◁/think▷|<\|end_of_thought\|>|<\|END_THINKING\|>|<\|channel\|>final<\|message\|>",
+    re.IGNORECASE,
+)
+_THINKING_MARK = re.compile(
+    rf"(?P<start><{_THINKING_TAG}>|\[THINK\]|◁think▷|<\|begin_of_thought\|>|<\|START_THINKING\|>"
+    rf"|<\|channel\|>analysis<\|message\|>)|(?P<end>{_THINKING_END.pattern})",
+    re.IGNORECASE,
+)
+_CODE_OR_THINKING = re.compile(rf"```(?s:.*?)```|`[^`\n]*`|{_THINKING_MARK.pattern}", re.IGNORECASE)
+
+
+class Result(NamedTuple):
+    text: str
+    is_error: bool | None
+    """None where the format has no mark."""
+    call_id: str
+
+
 class Content(NamedTuple):
     text: str
     calls: tuple[ToolCall, ...] = ()
-    results: tuple[str, ...] = ()
+    results: tuple[Result, ...] = ()
+    call_ids: tuple[str, ...] = ()
+
+
+def without_thinking(text: str) -> str:
+    """Remove inline thinking from a reply. Tags that are quoted as code stay.
+
+    A closing tag alone ends thinking that the prompt opened. An opening tag that starts a line and is never closed
+    is thinking that was cut off.
+    """
+    if not (("<" in text or "[" in text or "◁" in text) and _THINKING_MARK.search(text)):
+        return text
+    kept: list[str] = []
+    kept_until = position = 0
+    can_close = True
+    while mark := _CODE_OR_THINKING.search(text, position):
+        position = mark.end()
+        if mark["end"]:
+            kept, kept_until = [], position
+        elif mark["start"]:
+            end = _THINKING_END.search(text, position) if can_close else None
+            can_close = end is not None
+            if end:
+                kept.append(text[kept_until : mark.start()])
+                kept_until = position = end.end()
+            elif not text[max(kept_until, mark.start() - 20) : mark.start()].rpartition("\n")[2].strip():
+                return "".join([*kept, text[kept_until : mark.start()]]).strip()
+    return "".join([*kept, text[kept_until:]]).strip()
+
+
+def call_id(holder: Any) -> str:
+    """Return the id by which a call and its result name each other, or "" if there is none."""
+    holder = plain(holder)
+    keys = ("tool_call_id", "call_id", "tool_use_id", "toolCallId", "id")
+    return str(_first(holder, *keys) or "") if isinstance(holder, dict) else ""
+
+
+def call_ids(value: Any) -> tuple[str, ...]:
+    """Return the ids of the calls that `read_calls` reads from this value."""
+    value = unpacked(plain(value))
+    return () if missing(value) else tuple(map(call_id, value if isinstance(value, list | tuple) else [value]))
 
 
 def plain(value: Any) -> Any:
@@ -34,25 +104,28 @@ def read_content(value: Any, padded: bool) -> Content:
     limits.check_nesting(value)
     texts: list[str] = []
     calls: list[ToolCall] = []
-    results: list[str] = []
+    results: list[Result] = []
+    ids: list[str] = []
     for part in map(plain, [value] if isinstance(value, dict) else value):
         kind = _kind(part)
         if kind in CALLS:
             calls.append(_read_call(part, padded))
+            ids.append(call_id(part))
         elif kind in RESULTS:
-            results.append(read_result(_first(part, "content", "tool_result", "output", "result"), padded))
+            text = read_result(_first(part, "content", "tool_result", "output", "result"), padded)
+            results.append(Result(text, error_mark(part), call_id(part)))
         elif kind not in THOUGHTS:
             texts.append(_part_text(part, kind))
-    return Content(clean("\n".join(filter(None, texts))), tuple(calls), tuple(results))
+    return Content(clean("\n".join(filter(None, texts))), tuple(calls), tuple(results), tuple(ids))
 
 
 def read_result(value: Any, padded: bool) -> str:
     """A tool's output as text. Unlike a reply, it may be any JSON."""
     if not isinstance(value, list | tuple | dict):
         return clean(scalar(value))
-    if isinstance(value, list) and value and all(isinstance(part, dict) and _is_part(part) for part in value):
+    if isinstance(value, list) and value and all(isinstance(part, dict) and is_part(part) for part in value):
         content = read_content(value, padded)
-        return clean("\n".join([*content.results, content.text]))
+        return clean("\n".join([*(result.text for result in content.results), content.text]))
     return clean(to_json(_without_nulls(value) if padded else value))
 
 
@@ -89,11 +162,13 @@ def _read_call(call: Any, padded: bool) -> ToolCall:
 def _kind(part: Any) -> str:
     if not isinstance(part, dict):
         return "text"
+    if part.get("thought") is True or part.get("reasoningContent") is not None:
+        return "thinking"
     kind = part.get("type")
     return kind if isinstance(kind, str) else "text" if part.get("text") is not None else ""
 
 
-def _is_part(part: dict[str, Any]) -> bool:
+def is_part(part: dict[str, Any]) -> bool:
     kind = part.get("type")
     return kind in (*RESULTS, "image", "image_url") or (kind in _TEXTS and isinstance(part.get("text"), str))
 

@@ -38,6 +38,8 @@ class Logs(Sequence[Dialogue]):
     from_triples: bool = False
     notes: list[str] = field(default_factory=list)
     """What a command should tell its user about the reading."""
+    low_outcome: str | None = None
+    """The best outcome as it was written, such as "'csat' is 1", if even that one is low on its scale."""
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-from pair_agent.dialogue import Message
+from pair_agent.dialogue import Message, Role
 from pair_agent.errors import PairError
 from pair_agent.logs import limits, names
 from pair_agent.logs.content import plain
@@ -17,7 +17,7 @@ from pair_agent.logs.records import Origin, Record, UnclearError
 from pair_agent.logs.rows import RowGatherer
 from pair_agent.logs.spool import pack
 from pair_agent.logs.times import Moment, joined, read_moment
-from pair_agent.logs.values import blank, clean, identifier, listed, number, shown, unpacked
+from pair_agent.logs.values import blank, identifier, listed, number, shown, unpacked
 
 _REMEMBERED = 4096
 _LABELLED_TURN = re.compile(r"[A-Za-z#][A-Za-z_ #-]{0,20}(\d{1,15})")
@@ -102,7 +102,7 @@ class RowReader:
                 f"Rows were taken in the file's order. If {listed(likely, 3)} should order them, pass --time-field "
                 "or --turn-field."
             )
-        self._plain_roles: dict[str, str] = {}
+        self._plain_roles: dict[str, Role] = {}
         """The labels that have led to one message of plain text, in rows that can hold nothing more."""
 
     def add(self, where: str, record: Record, position: int, rows: RowGatherer, fault: str | None) -> None:
@@ -112,16 +112,19 @@ class RowReader:
             raise PairError(fault)
         label, text = record[layout.body[0]], record[layout.body[-1]]
         if type(label) is str and type(text) is str and label in self._plain_roles:
-            messages: Sequence[Any] = ((self._plain_roles[label], clean(text)),)
+            messages: Sequence[Any] = (self._reader.spoken(self._plain_roles[label], text)[:2],)
+            call_ids = []
         else:
+            self._reader.call_ids = {}
             label, messages = self._messages(record)
+            call_ids = list(self._reader.call_ids.items())
         outcome = None
         for column in layout.outcomes:
             outcome = found if (found := self._outcome(column, record[column])) is not None else outcome
         group = self._name(record[layout.group]) if layout.group else ""
         turn = self._turn(record[self._turn_key]) if self._turn_key else None
         moment = self._moment(record) if self._time_keys else None
-        rows.add(key, position, (where, self._source, label, messages, outcome, group, turn, moment))
+        rows.add(key, position, (where, self._source, label, messages, outcome, group, turn, moment, call_ids))
 
     def completed(self, record: Record) -> Record:
         """An event such as `{"chat_id": 1, "resolved": true}` is a row whose role and text are empty."""

@@ -158,6 +158,7 @@ class _Loader:
         if logs is not None:
             self._check_flags_were_used()
             self._outcomes.finish()
+            logs.low_outcome = self._outcomes.why_no_success()
         return logs
 
     def _check_flags_were_used(self) -> None:

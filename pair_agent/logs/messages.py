@@ -3,15 +3,31 @@
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from pair_agent.dialogue import Dialogue, Message, Role
+from pair_agent.dialogue import Dialogue, Message, Role, link_results
 from pair_agent.errors import PairError
 from pair_agent.logs import limits, names
-from pair_agent.logs.content import CALLS, RESULTS, THOUGHTS, Content, plain, read_calls, read_content, read_result
+from pair_agent.logs.content import (
+    CALLS,
+    RESULTS,
+    THOUGHTS,
+    Content,
+    Result,
+    call_id,
+    call_ids,
+    plain,
+    read_calls,
+    read_content,
+    read_result,
+    without_thinking,
+)
 from pair_agent.logs.options import DEFAULTS, LogOptions
 from pair_agent.logs.records import Origin, Record
 from pair_agent.logs.roles import CALLERS, Roles
+from pair_agent.logs.tool_errors import error_mark, reads_as_error
 from pair_agent.logs.transcripts import split_turns
 from pair_agent.logs.values import blank, clean, identifier, lifted, listed, number, scalar, shown, unpacked
+
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "thinking", "thinking_blocks")
 
 
 class _Shape(NamedTuple):
@@ -45,6 +61,9 @@ class MessageReader:
         self.label_fields = options.label_field
         self._paths = [path for path in (*self._fields, *self.label_fields) if path and "." in path]
         self._last_shape: _Shape | None = None
+        self._error_pattern = options.tool_error_pattern
+        self.call_ids: dict[int, tuple[str, ...]] = {}
+        """The ids of calls and results in the last dialogue or row, by the index of their message."""
         self.was_plain = False
         """Whether the last row was nothing but a role and a text."""
 
@@ -52,9 +71,10 @@ class MessageReader:
         """Read a list of messages, its JSON text, or a transcript."""
         raw = _message_list(unpacked(raw))
         messages: list[Message] = []
+        self.call_ids = {}
         if isinstance(raw, str):
             turns = split_turns(raw, self.roles, self.origin)
-            messages = [Message(role, clean(text)) for label, text in turns if (role := self.roles.of(label))]
+            messages = [self.spoken(role, text) for label, text in turns if (role := self.roles.of(label))]
             labels = {label for label, _ in turns}
         elif isinstance(raw, list | tuple):
             limits.check_dialogue(len(raw))
@@ -68,17 +88,38 @@ class MessageReader:
             raise PairError(f"expected a list of messages, found {shown(raw)}")
         limits.check_dialogue(len(messages), sum([len(message.content) for message in messages]))
         self.roles.check_cast(labels)
+        if self.call_ids:
+            link_results(messages, self.call_ids)
         return messages
 
     def row(self, row: Record | Message) -> tuple[str, list[Message]]:
         """The speaker's label and the messages of a table's row, whose `reward` is the dialogue's and not a turn's."""
         messages: list[Message] = []
-        self.was_plain = True
+        self.was_plain, self.call_ids = True, {}
         return self._read(row, self._row_fields, messages), messages
 
     def text(self, role: Role, content: Any) -> list[Message]:
         """Read content whose speaker is known from its place in the record."""
-        return [] if blank(content) else _messages(role, read_content(content, self.origin.padded), None)
+        return [] if blank(content) else self._messages(role, read_content(content, self.origin.padded), None, 0)
+
+    def spoken(self, role: Role, text: str) -> Message:
+        """Make a message of plain text."""
+        text = clean(text)
+        if role == "tool":
+            return Message(role, text, is_error=reads_as_error(text, self._error_pattern))
+        return Message(role, without_thinking(text) if role == "agent" else text)
+
+    def _messages(self, role: Role, content: Content, reward: float | None, start: int) -> list[Message]:
+        """Tool results are messages of their own: before the user's words that carry them, after the agent's calls."""
+        entries: list[tuple[Message, tuple[str, ...]]] = []
+        for text, mark, result_id in content.results:
+            message = self.spoken("tool", text) if mark is None else Message("tool", text, is_error=mark)
+            entries.append((message, (result_id,)))
+        if content.text or content.calls or not entries:
+            message = self.spoken(role, content.text)._replace(tool_calls=content.calls, reward=reward)
+            entries.insert(0 if role == "agent" else len(entries), (message, content.call_ids))
+        self.call_ids |= {index: ids for index, (_, ids) in enumerate(entries, start) if any(ids)}
+        return [message for message, _ in entries]
 
     def labelled(self, message: Message, fields: Record) -> Message:
         """An agent message, with the labels that these fields give it. Classes ignore case."""
@@ -107,8 +148,11 @@ class MessageReader:
         if shape.simple and not self.label_fields:
             label, text = raw[shape.roles[0]], raw[shape.texts[0]]
             if type(label) is str and type(text) is str and "call" not in label.lower():
-                if role := self.roles.of(label):
-                    out.append(Message(role, clean(text)))
+                role = self.roles.of(label)
+                if role == "tool":
+                    return self._read_in_full(raw, shape, out)
+                if role:
+                    out.append(self.spoken(role, text))
                 return label
         return self._read_in_full(raw, shape, out)
 
@@ -124,22 +168,26 @@ class MessageReader:
             label = label.get(names.first(label, (*names.ROLE, "type")), label)
         label, padded = scalar(label), self.origin.padded
         if label == raw.get("type") and label in (*THOUGHTS, *CALLS, *RESULTS):  # an item of the Responses API
-            out += _messages("agent", read_content(raw, padded), None) if label not in THOUGHTS else []
+            out += self._messages("agent", read_content(raw, padded), None, len(out)) if label not in THOUGHTS else []
             return ""
         if (role := self.roles.of(label)) is None:
             return label
-        if not shape.texts and not shape.calls:
+        if not shape.texts and not shape.calls and raw.keys().isdisjoint(_REASONING_FIELDS):
             raise PairError(f"no text among the fields {listed(raw)}. Name its field with --text-field")
         value = next((raw[key] for key in shape.texts if not blank(raw[key])), None)
         if role == "tool":
-            content = Content(read_result(value, padded))
+            content = Content("", results=(Result(read_result(value, padded), _own_mark(raw, value), call_id(raw)),))
         elif names.fold(label) in CALLERS:
             content = _call_in_text(value, padded)
         else:
             content = read_content(value, padded)
         calls = tuple(call for key in shape.calls for call in read_calls(raw[key], padded))
         reward = number(raw[shape.reward], self.origin.decimal_mark) if shape.reward and role == "agent" else None
-        found = _messages(role, content._replace(calls=content.calls + calls), reward)
+        ids = tuple(name for key in shape.calls for name in call_ids(raw[key]))
+        content = content._replace(calls=content.calls + calls, call_ids=content.call_ids + ids)
+        found = self._messages(role, content, reward, len(out))
+        if role == "tool" and isinstance(raw.get("calls_back"), int) and raw["calls_back"] > 0:
+            found[0] = found[0]._replace(calls_back=raw["calls_back"])
         out += [self.labelled(message, raw) for message in found] if self.label_fields else found
         return label
 
@@ -169,13 +217,11 @@ def _call_in_text(value: Any, padded: bool) -> Content:
         return Content(read_result(value, padded))
 
 
-def _messages(role: Role, content: Content, reward: float | None) -> list[Message]:
-    """Tool results are messages of their own: before the user's words that carry them, after the agent's calls."""
-    results = [Message("tool", text) for text in content.results]
-    if results and not content.text and not content.calls:
-        return results
-    message = Message(role, content.text, content.calls, reward)
-    return [message, *results] if role == "agent" else [*results, message]
+def _own_mark(raw: Record, content: Any) -> bool | None:
+    """A tool message's mark is on the message, or on the result that is its content."""
+    parts = content if isinstance(content, list) else []
+    holders = [raw, *(part for part in parts if isinstance(part, dict) and part.get("type") in RESULTS)]
+    return next((mark for mark in map(error_mark, holders) if mark is not None), None)
 
 
 def parse_messages(raw: Any) -> list[Message]:
@@ -188,7 +234,7 @@ def parse_messages(raw: Any) -> list[Message]:
 def parse_candidate(raw: Any) -> Message:
     """Read one possible reply: a string, or an assistant message that may have tool calls and null content."""
     if isinstance(raw, str):
-        return Message("agent", clean(raw))
+        return Message("agent", without_thinking(clean(raw)))
     raw = plain(raw)
     if not isinstance(raw, dict | Message):
         raise PairError(f"a candidate must be a string or an assistant message, not {shown(raw)}")
@@ -214,4 +260,8 @@ def to_openai(message: Message) -> Record:
         raw["tool_calls"] = [{"type": "function", "function": call._asdict()} for call in message.tool_calls]
     if message.reward is not None:
         raw["reward"] = message.reward
+    if message.role == "tool" and message.is_error != reads_as_error(message.content):
+        raw["is_error"] = message.is_error
+    if message.calls_back:
+        raw["calls_back"] = message.calls_back
     return dict(message.labels) | raw

@@ -1,5 +1,6 @@
 """Every setting that says how logs are read and split."""
 
+import re
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -61,6 +62,8 @@ class LogOptions(Config):
     """The field or column that holds a reward for each agent turn."""
     label_field: list[str] = Field(default_factory=list)
     """A field or column that puts agent turns in classes, such as `safe` or `skill`. The model learns to predict it."""
+    tool_error_pattern: str | None = None
+    """A regular expression that finds errors in tool results, in place of the usual texts; or `none`."""
 
     file_encoding: str | None = None
     """The encoding of text files, such as cp1252. Detected if not given."""
@@ -105,6 +108,15 @@ class LogOptions(Config):
         value = "\t" if value in ("tab", r"\t") else value
         if value is not None and (len(value) != 1 or value in '"\r\n'):
             raise ValueError("must be one character, or `tab`")
+        return value
+
+    @field_validator("tool_error_pattern")
+    @classmethod
+    def _valid_pattern(cls, value: str | None) -> str | None:
+        try:
+            re.compile(value or "")
+        except re.error as error:
+            raise ValueError(f"is not a regular expression: {error}") from None
         return value
 
     @field_validator("file_encoding")

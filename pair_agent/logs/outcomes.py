@@ -16,7 +16,12 @@ _GOOD = ("true", "t", "yes", "y", "success", "successful", "succeeded", "resolve
 _BAD = ("false", "f", "no", "n", "failure", "unsuccessful", "failed", "unresolved", "unsolved", "fail", "bad")
 _WORDS = dict.fromkeys((*_GOOD, "wahr", "vrai", "verdadero", "thumbsup", "👍"), 1.0)
 _WORDS |= dict.fromkeys((*_BAD, "notresolved", "falsch", "faux", "falso", "thumbsdown", "👎"), 0.0)
-_RATING = re.compile(r"\s*([\d.,]{1,20}) ?(?:(?:/|out of|of) ?\d{1,3})? ?(stars?|%)?\s*", re.IGNORECASE)
+_RATING = re.compile(
+    r"\s*(?P<value>[\d.,]{1,20}) ?(?:(?:/|out of|of) ?(?P<scale>\d{1,3}))? ?(?P<unit>stars?|%)?\s*", re.IGNORECASE
+)
+_RATING_FIELD = re.compile(r"rating|csat|satisf|stars|nps|likert|grade", re.IGNORECASE)
+_GOOD_SHARE = 0.8
+"""An outcome is a success from this share of its scale on: 4 of 5, as CSAT counts it."""
 
 
 class Outcomes:
@@ -30,6 +35,8 @@ class Outcomes:
         """Ids with a bad row in the outcome file, which gives them no outcome."""
         self._used: set[str] = set()
         self._wanted: list[str] = []
+        self._best = (-1.0, "")
+        """The highest share of its scale that any outcome reached, and how that outcome was written."""
         if options.outcome_file:
             self._read_file(origin_of(options.outcome_file, options))
 
@@ -46,7 +53,25 @@ class Outcomes:
                     f"both {shown(known)} and {shown(key)} may be the outcome. Choose one with --outcome-field"
                 )
             outcome = self._read(value, origin)
+            if outcome is not None and self._best[0] < _GOOD_SHARE:
+                self._best = max(self._best, (self._share(key, value, outcome), f"{shown(key)} is {shown(value)}"))
         return outcome
+
+    def _share(self, key: str, value: Any, outcome: float) -> float:
+        """Return how far up its scale an outcome is. A bare rating is taken to be out of 5, 10 or 100."""
+        rating = _RATING.fullmatch(scalar(value)[:100])
+        if rating is None or _label(value) in self._labels or rating["unit"] == "%":
+            return outcome
+        if int(rating["scale"] or 0):
+            return outcome / int(rating["scale"])
+        if outcome >= 1 and (rating["unit"] or _RATING_FIELD.search(key)):
+            return outcome / next((scale for scale in (5, 10) if outcome <= scale), 100)
+        return outcome
+
+    def why_no_success(self) -> str | None:
+        """If even the best outcome is low on its scale, say what it is."""
+        share, written = self._best
+        return written if written and share < _GOOD_SHARE else None
 
     def _read(self, value: Any, origin: Origin) -> float | None:
         if isinstance(value, dict | list):
@@ -62,7 +87,7 @@ class Outcomes:
             return _WORDS[names.fold(value[:100])]
         rating = _RATING.fullmatch(value[:100])
         try:
-            worth = number(rating[1] if rating else value, origin.decimal_mark)
+            worth = number(rating["value"] if rating else value, origin.decimal_mark)
         except UnclearError:
             raise
         except PairError:
@@ -70,7 +95,7 @@ class Outcomes:
                 f"the outcome {shown(value)} is not a finite number or a yes or no. "
                 "Say what each label is worth with --outcome-map, as in solved=1,escalated=0,open=unknown"
             ) from None
-        return worth / 100 if worth is not None and rating and rating[2] == "%" else worth
+        return worth / 100 if worth is not None and rating and rating["unit"] == "%" else worth
 
     def _read_file(self, origin: Origin) -> None:
         options = self._options

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from pair_agent.dialogue import Dialogue
+from pair_agent.dialogue import Dialogue, link_results
 from pair_agent.errors import PairError
 from pair_agent.logs import limits
 from pair_agent.logs.audit import Audit
@@ -33,6 +33,7 @@ class Row(NamedTuple):
     turn: float | None
     moment: Moment | str | None
     """A text says why the time could not be read, which matters only if the order rests on it."""
+    call_ids: list[tuple[int, list[str]]]
 
 
 @dataclass(slots=True)
@@ -133,9 +134,17 @@ class RowGatherer:
         if len(rows) > 1 and not self._options.keep_row_order:
             flag = self._options.date_order
             rows = _ordered(rows, {flag} if flag else reader.origin.date_orders)
-        messages = unpack([message for row in rows for message in row.messages])
+        packed: list[Any] = []
+        call_ids = {}
+        for row in rows:
+            for index, ids in row.call_ids:
+                call_ids[len(packed) + index] = ids
+            packed += row.messages
+        messages = list(unpack(packed))
+        if call_ids:
+            link_results(messages, call_ids)
         limits.check_dialogue(len(messages), sum([len(message.content) for message in messages]))
-        return Dialogue(name, messages, next(iter(outcomes), None), groups[0] if groups else None)
+        return Dialogue(name, tuple(messages), next(iter(outcomes), None), groups[0] if groups else None)
 
 
 def _parts(rows: list[Row]) -> list[list[Row]]:

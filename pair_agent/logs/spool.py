@@ -50,9 +50,8 @@ def unpack(rows: Iterable[Sequence[Any]]) -> tuple[Message, ...]:
 
 
 def _unpack_in_full(role: Any, content: str, calls: list[list[str]], *rest: Any) -> Message:
-    *plain, labels = rest
-    message = Message(role, content, tuple(ToolCall(*call) for call in calls), *plain)
-    return message._replace(labels=tuple(map(tuple, labels))) if labels else message
+    message = Message(role, content, tuple(ToolCall(*call) for call in calls), *rest)
+    return message._replace(labels=tuple((name, value) for name, value in message.labels))
 
 
 _PLAIN = Message("user", "")[2:]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pair_agent.dialogue import Dialogue, render_message
+from pair_agent.dialogue import Dialogue, failed_calls, render_message
 from pair_agent.logs.audit import Audit
 from pair_agent.logs.corpus import Logs
 from pair_agent.logs.load import read_logs, why_empty
@@ -63,7 +63,7 @@ def _sources(origins: list[Origin]) -> list[Summary]:
 def _contents(logs: Logs) -> Summary:
     roles: Counter[str] = Counter()
     messages, actions, characters = [], [], []
-    rewards = advantages = longest = 0
+    rewards = advantages = longest = calls = errors = 0
     for dialogue in logs:
         lengths = [len(message.text) for message in dialogue.messages]
         roles.update(message.role for message in dialogue.messages)
@@ -73,11 +73,16 @@ def _contents(logs: Logs) -> Summary:
         longest = max(longest, *lengths)
         rewards += sum(message.reward is not None for message in dialogue.messages)
         advantages += sum(message.advantage is not None for message in dialogue.messages)
+        for flags in failed_calls(dialogue.messages):
+            calls += len(flags)
+            errors += sum(flags)
     known = logs.outcomes[~np.isnan(logs.outcomes)]
     values, counts = np.unique(known, return_counts=True)
     return {
         "messages": dict(roles),
         "actions": sum(actions),
+        "tool_calls": calls,
+        "tool_errors": errors,
         "turn_rewards": rewards,
         "advantages": advantages,
         "outcomes": {
@@ -141,6 +146,8 @@ def _figures(summary: Summary) -> Iterator[tuple[str, str]]:
     yield "Messages", f"{sum(summary['messages'].values()):,}: {pairs(summary['messages'])}"
     extras = {"a reward of their own": summary["turn_rewards"], "an advantage": summary["advantages"]}
     yield "Actions", f"{summary['actions']:,}" + "".join(f", {n:,} with {what}" for what, n in extras.items() if n)
+    if summary["tool_calls"]:
+        yield "Tool calls", f"{summary['tool_calls']:,}, of which {summary['tool_errors']:,} failed"
     if outcomes["known"]:
         counts = (outcomes["counts"] or {}).items()
         balance = ", ".join(f"{value} in {n:,} ({n / outcomes['known']:.0%})" for value, n in counts)

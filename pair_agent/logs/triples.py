@@ -1,5 +1,6 @@
 """Rows of (prefix, action, advantage), chained back into the dialogues that they were cut from."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import orjson
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from pair_agent.dialogue import Dialogue, Message
+from pair_agent.dialogue import Dialogue, Message, ToolCall, answered_calls
 from pair_agent.errors import PairError
 from pair_agent.logs import limits, names
 from pair_agent.logs.corpus import LogsBuilder
@@ -17,10 +18,11 @@ from pair_agent.logs.records import Record
 from pair_agent.logs.splits import SPLITS
 from pair_agent.logs.spool import Spool, pack, unpack
 from pair_agent.logs.transcripts import RENDERED, opens_with_speaker, split_rendered
-from pair_agent.logs.values import clean, identifier, missing, number, scalar, shown
+from pair_agent.logs.values import from_json, identifier, missing, number, scalar, shown, unpacked
 
 _SPLIT_NAMES = {name: name for name in SPLITS} | dict.fromkeys(("val", "valid", "dev", "eval"), "validation")
 _SPLIT_NAMES |= {"training": "train", "testing": "test"}
+_CALL = re.compile(r"([\w.:/-]+)\((\{.*\})\)")
 
 
 class _Triple(NamedTuple):
@@ -29,6 +31,8 @@ class _Triple(NamedTuple):
     """A hash of the dialogue's id and split, the prefix and the action."""
     advantage: float | None
     labels: tuple[tuple[str, str], ...]
+    failed_calls: list[int] | None
+    """Which of the action's calls failed. None where the file does not say, and the results' texts decide."""
 
 
 class TripleChainer:
@@ -45,6 +49,7 @@ class TripleChainer:
     def add(self, where: str, record: Record, layout: Layout, reader: MessageReader) -> None:
         prefix, action = (record[key] for key in layout.body)
         action = parse_candidate(action if isinstance(action, dict) else scalar(action))
+        action = _with_calls(action)
         packed, pieces = self._read_prefix(prefix, reader)
         limits.check_dialogue(len(packed) + 1)
         name, group = (identifier(record[key]) if key else "" for key in (layout.id, layout.group))
@@ -52,9 +57,11 @@ class TripleChainer:
         advantage = number(record[layout.advantage], reader.origin.decimal_mark) if layout.advantage else None
         if not layout.advantage:
             reader.origin.note("The triples have no `advantage` column, so they teach the fit only.")
+        failed = _read_failed_calls(record.get("failed_calls"))
         key = xxh3_64_intdigest(b"".join([orjson.dumps((name, group, split)), *pieces, _bytes(action)]))
         self._spool.append((where, name, group, split, packed + pack([action])))
-        self._triples.append(_Triple(len(packed) + 1, key, advantage, reader.labelled(action, record).labels))
+        labels = reader.labelled(action, record).labels
+        self._triples.append(_Triple(len(packed) + 1, key, advantage, labels, failed))
 
     def _read_prefix(self, prefix: Any, reader: MessageReader) -> tuple[list[Any], list[bytes]]:
         """Packed messages and their bytes. Most prefixes extend the one before, and only the rest is parsed."""
@@ -80,7 +87,8 @@ class TripleChainer:
         branch_points = {prefixes[-1] for _, _, prefixes in chains if prefixes}
         for index, taken, prefixes in chains:
             where, name, group, split, packed = self._spool[index]
-            messages = tuple(self._marked(unpack(packed), taken))
+            failed = {turn: self._triples[row].failed_calls for turn, row in taken.items()}
+            messages = _with_errors(list(self._marked(unpack(packed), taken)), failed)
             ties = branch_points.intersection(prefixes)
             builder.add(Dialogue(name, messages, None, group or None), where, min(taken.values()), split, ties)
 
@@ -119,7 +127,44 @@ def _parse_prefix(prefix: Any, reader: MessageReader) -> list[Message]:
     limits.check_dialogue(0, len(text))
     if not RENDERED.match(text) and (text.lstrip().startswith('[{"') or opens_with_speaker(text, reader.roles)):
         return reader.dialogue(text)
-    return [Message(role, clean(content)) for role, content in split_rendered(text)]  # type: ignore[arg-type]
+    return [_with_calls(reader.spoken(role, content)) for role, content in split_rendered(text)]  # type: ignore[arg-type]
+
+
+def _with_calls(message: Message) -> Message:
+    """Turn the last lines of an action's text, where they are `name({...})`, back into tool calls."""
+    if message.role != "agent" or message.tool_calls or not message.content.endswith("})"):
+        return message
+    lines = message.content.split("\n")
+    calls: list[ToolCall] = []
+    while lines and (call := _CALL.fullmatch(lines[-1])):
+        try:
+            from_json(call[2])
+        except ValueError:
+            break
+        calls.append(ToolCall(call[1], call[2]))
+        lines.pop()
+    return message._replace(content="\n".join(lines), tool_calls=tuple(reversed(calls)))
+
+
+def _read_failed_calls(value: Any) -> list[int] | None:
+    value = unpacked(value)
+    if missing(value):
+        return None
+    if not isinstance(value, list) or not all(type(index) is int for index in value):
+        raise PairError(f"`failed_calls` must list positions among the action's calls, such as [0], not {shown(value)}")
+    return value
+
+
+def _with_errors(messages: list[Message], failed: dict[int, list[int] | None]) -> tuple[Message, ...]:
+    """Mark the results of the calls that failed. No prefix shows the last action's, so an empty one stands in."""
+    last = len(messages) - 1
+    if failed.get(last):
+        messages += [Message("tool", "")] * len(messages[last].tool_calls)
+    for result, (caller, call) in answered_calls(messages).items():
+        known = failed.get(caller)
+        if known is not None:
+            messages[result] = messages[result]._replace(is_error=call in known)
+    return tuple(messages)
 
 
 def _read_split(value: Any) -> str:

@@ -55,6 +55,13 @@ def step_rewards(turns: Turns, config: BuildConfig) -> Floats:
             cause = (
                 f"Every dialogue with an outcome succeeded ({known[0]:g})" if len(known) else "There are no outcomes"
             )
+            if len(known) and turns.logs.low_outcome:
+                cause = f"Every dialogue has the same low outcome ({turns.logs.low_outcome})"
+                if not config.expert:
+                    raise PairError(
+                        f"{cause}, so nothing shows what a good reply is. Add successful dialogues or, if that value "
+                        "means success, pass --expert."
+                    )
             say(f"{cause}: the logs are taken as expert demonstrations, which teach the fit only.")
             return nothing
         if len(np.unique(outcomes[training & np.isfinite(outcomes)])) < 2:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import orjson
 import pyarrow as pa
 
-from pair_agent.dialogue import render_message
+from pair_agent.dialogue import failed_calls, render_message
 from pair_agent.errors import PairError
 from pair_agent.files import atomic, is_stream, lines_to
 from pair_agent.logs.corpus import Logs
@@ -34,6 +34,7 @@ _SCHEMA = pa.schema(
         "action": pa.string(),
         "advantage": pa.float64(),
         "group": pa.string(),
+        "failed_calls": pa.list_(pa.int64()),
     }
 )
 _BATCH_CHARACTERS = 16_000_000
@@ -47,9 +48,11 @@ class Triples:
 
     @cached_property
     def _schema(self) -> pa.Schema:
-        """With `group` only if the logs have groups, and a column for each label."""
+        """With `group` and `failed_calls` only if the logs have groups and tool calls, and a column for each label."""
         grouped = any(dialogue.group for dialogue in self.logs)
         schema = _SCHEMA if grouped else _SCHEMA.remove(_SCHEMA.get_field_index("group"))
+        if not any(message.tool_calls for dialogue in self.logs for message in dialogue.messages):
+            schema = schema.remove(schema.get_field_index("failed_calls"))
         return pa.schema([*schema, *(pa.field(name, pa.string()) for name in self.labels)])
 
     def __len__(self) -> int:
@@ -60,10 +63,13 @@ class Triples:
         names, targets = self._schema.names, iter(self.advantages.targets.tolist())
         for dialogue, split in zip(self.logs, self.logs.splits.tolist(), strict=True):
             rendered = [render_message(message) for message in dialogue.messages]
+            failed = [[call for call, flag in enumerate(flags) if flag] for flags in failed_calls(dialogue.messages)]
             for turn, index in enumerate(dialogue.actions):
                 prefix, action, target = " ".join(rendered[:index]), dialogue.messages[index].text, next(targets)
                 row = (dialogue.id, turn, split, prefix, action, None if math.isnan(target) else target, dialogue.group)
-                known = dict(dialogue.messages[index].labels) | dict(zip(_SCHEMA.names, row, strict=True))
+                known = dict(dialogue.messages[index].labels) | dict(
+                    zip(_SCHEMA.names, (*row, failed[index]), strict=True)
+                )
                 yield {name: known.get(name) for name in names}
 
     def write(self, path: Path) -> None:

@@ -122,3 +122,36 @@ def test_a_human_beside_the_customer_is_ambiguous(load):
         load([record], skip_bad=True)
     assert load([record], staff_role="human")[0].messages[2].role == "staff"
     assert len(load([record], ignore_role="human")[0].messages) == 2
+
+
+@pytest.mark.parametrize(
+    ("content", "answer"),
+    [
+        ("<think>\nHm `\n</think>\n\nYes.", "Yes."),
+        ("<THINKING>a</THINKING>Yes.<thought>b</thought>", "Yes."),
+        ("The prompt opened it.\n</think>\nYes.", "Yes."),
+        ("[THINK]a[/THINK]Yes.", "Yes."),
+        ("<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|>Yes.", "Yes."),
+        ("Yes.\n<think>And then", "Yes."),
+        ("<think>They fly to Oslo, so", ""),
+        ("<think>a</think>", ""),
+        ("Write `<think>` and `</think>`.", "Write `<think>` and `</think>`."),
+        ("```\n<think>a</think>\n```", "```\n<think>a</think>\n```"),
+        ("The <think> tag opens it.", "The <think> tag opens it."),
+        ([{"type": "text", "text": "<think>a</think>Yes."}], "Yes."),
+        ([{"text": "a", "thought": True}, {"reasoningContent": {}}, {"text": "Yes."}], "Yes."),
+        ([{"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}], ""),
+    ],
+)
+def test_a_reply_is_its_answer_without_its_thinking(content, answer, load):
+    reply = {"role": "assistant", "content": content}
+    assert parse_messages([reply]) == [parse_candidate(reply)] == [Message("agent", answer)]
+    if isinstance(content, str):
+        assert parse_candidate(content).text == answer
+        rows = [{"chat_id": 1, "role": role, "text": content} for role in ("user", "bot", "bot")]
+        assert said(load(rows)[0]) == [("user", content), ("agent", answer), ("agent", answer)]
+
+
+def test_reasoning_fields_are_not_speech():
+    assert parse_candidate({"role": "assistant", "reasoning_content": "hm"}).text == ""
+    assert parse_candidate({"content": "Yes.", "reasoning": "hm"}).text == "Yes."

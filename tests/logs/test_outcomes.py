@@ -2,7 +2,9 @@ import math
 
 import pytest
 
+from pair_agent import build_triples
 from pair_agent.errors import PairError
+from pair_agent.reward.config import BuildConfig
 from tests.logs.writers import chat, to_xlsx
 
 
@@ -95,3 +97,20 @@ def test_a_skipped_conflict_leaves_the_outcome_unknown(save, load):
     logs = load(labelled(None, None), outcome_file=save("o.csv", "id,reward\n0,1\n0,0\n1,1\n"), skip_bad=True)
     assert [dialogue.outcome for dialogue in logs] == [None, 1]
     assert not any("match no dialogue" in note for note in logs.notes)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("rating", "1/5"), ("csat", 1), ("csat", "2"), ("reward", "1 star"), ("outcome", "20%")]
+)
+def test_logs_with_nothing_but_one_low_rating_are_refused(field, value):
+    records = labelled(value, value, field=field)
+    with pytest.raises(PairError, match=f"same low outcome .'{field}' is .*--expert"):
+        build_triples(records)
+    assert len(build_triples(records, BuildConfig(expert=True))) == 2
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("reward", 1), ("resolved", "1"), ("csat", 5), ("rating", "9/10"), ("rating", True)]
+)
+def test_logs_of_nothing_but_successes_are_demonstrations(field, value):
+    assert [row["advantage"] for row in build_triples(labelled(value, value, field=field))] == [None, None]

@@ -28,6 +28,7 @@ def test_there_is_one_row_for_each_agent_turn():
         "prefix": f"{prefix} [Agent]: {first['action']} [Tool]: shipped",
         "action": "It has shipped.",
         "advantage": None,
+        "failed_calls": [],
     }
 
 
