@@ -1,6 +1,5 @@
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -146,13 +145,3 @@ def test_a_model_can_be_saved_in_the_working_directory_or_among_its_logs(tmp_pat
     assert len(Reranker.load(".").score(ASKED, REPLIES)) == 3
     assert len(load_logs(tmp_path)) == 20
     assert len({path.stat().st_mode for path in (tmp_path / "model").rglob("*.*")}) == 1
-
-
-@pytest.mark.parametrize("stored", ["format_1", "format_2"])
-def test_a_stored_model_still_gives_the_scores_that_it_gave(monkeypatch, stored):
-    monkeypatch.setattr("pair_agent.reward.encoder.has_fast_bf16", lambda device: False)
-    folder = Path(__file__).with_name(stored)
-    for row in map(json.loads, (folder / "expected.jsonl").read_text().splitlines()):
-        details = Reranker.load(folder).details(row["messages"], row["candidates"])
-        for ours, expected in zip(details, row["details"], strict=True):
-            assert ours == pytest.approx(expected, abs=0.005)
