@@ -7,7 +7,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from pair_agent.errors import PairError
-from pair_agent.files import is_stream
+from pair_agent.files import atomic, is_stream
 
 
 class Config(BaseModel):
@@ -25,7 +25,7 @@ class Config(BaseModel):
 
     @classmethod
     def load(cls, recipe: Path | None, **overrides: Any) -> Self:
-        """The defaults, overridden by a YAML recipe, overridden by keywords."""
+        """Return the defaults, overridden by a YAML recipe, overridden by keywords."""
         try:
             values = (yaml.safe_load(recipe.read_bytes()) if recipe else None) or {}
         except (OSError, yaml.YAMLError) as error:
@@ -36,10 +36,9 @@ class Config(BaseModel):
 
     def save(self, path: Path) -> None:
         """Write the resolved settings as a recipe that `--config` accepts. `overwrite` and `resume` are left out."""
-        path.write_text(
-            yaml.safe_dump(self.model_dump(mode="json", exclude={"overwrite", "resume"}), sort_keys=False),
-            encoding="utf-8",
-        )
+        values = self.model_dump(mode="json", exclude={"overwrite", "resume"})
+        with atomic(path) as draft:
+            draft.write_text(yaml.safe_dump(values, sort_keys=False), encoding="utf-8")
 
     def save_beside(self, output: Path) -> None:
         """Save them next to an output file, unless that went to a stream."""

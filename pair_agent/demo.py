@@ -9,7 +9,7 @@ import orjson
 from pair_agent.envs.agents import customers, first_sample, oracle_choice, play, reranked_by, write_logs
 from pair_agent.envs.config import DemoConfig, SimulateConfig
 from pair_agent.errors import PairError
-from pair_agent.files import atomic
+from pair_agent.files import atomic, writing_scratch
 from pair_agent.progress import say
 from pair_agent.rerank.jobs import rerank_file
 from pair_agent.rerank.reranker import Reranker
@@ -51,7 +51,7 @@ def run_demo(config: DemoConfig, output: Path | None = None) -> Demo:
     """With `output`, a new folder keeps each step's file."""
     if output and output.exists():
         raise PairError(f"{output} exists. Choose a new folder.")
-    with atomic(output) if output else tempfile.TemporaryDirectory() as scratch:
+    with writing_scratch(), atomic(output) if output else tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         logs, triples, rows = folder / "logs.jsonl", folder / "triples.jsonl", folder / "rows.jsonl"
         settings = TrainConfig(seed=config.seed)

@@ -1,19 +1,22 @@
-"""Outputs that appear whole or not at all."""
+"""Writing files: an output appears whole or not at all, and replaces only an earlier output of its kind."""
 
 import errno
 import gzip
+import io
+import json
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import platformdirs
 
-from pair_agent.errors import PairError
+from pair_agent.errors import DiskFullError, PairError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -30,7 +33,7 @@ def writing(path: Path, advice: str = "Free some space, and repeat the command."
         told = f"{error} {error.__context__}"
         for code in _NO_ROOM:
             if os.strerror(code) in told:
-                raise PairError(f"Cannot write {path}: {os.strerror(code)}. {advice}") from None
+                raise DiskFullError(f"Cannot write {path}: {os.strerror(code)}. {advice}") from None
         raise
 
 
@@ -69,13 +72,58 @@ def atomic(path: Path, drafts: Path | None = None, shown_as: Path | None = None)
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def check_replaceable(path: Path, kind: str, is_own: Callable[[Path], bool], overwrite: bool | None) -> None:
+    """Refuse to write over a file unless it is empty, or `is_own` finds it to be an earlier output of this `kind`.
+
+    `overwrite` is the command's flag, or None if it has none.
+    """
+    file = path.expanduser()
+    if overwrite or is_stream(path) or not file.is_file() or not file.stat().st_size:
+        return
+    with suppress(OSError, ValueError, EOFError, RecursionError, zlib.error):  # what cannot be read is not ours
+        if is_own(file):
+            return
+    remedy = "Choose another name" if overwrite is None else "Choose another name, or pass --overwrite"
+    raise PairError(f"{path} exists and does not hold {kind}. {remedy}.")
+
+
+def all_records(path: Path, test: Callable[[dict[str, Any]], object]) -> bool:
+    """Return whether every line of a file that `lines_to` might have written is an object that passes `test`."""
+    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        records = (json.loads(line) for line in file if line.strip())
+        return all(isinstance(record, dict) and test(record) for record in records)
+
+
+class _ScratchFile(io.FileIO):
+    def write(self, data: Any) -> int:
+        with writing_scratch():
+            return super().write(data)
+
+
+class _ScratchBuffer(io.BufferedRandom):
+    def close(self) -> None:
+        with suppress(DiskFullError):  # what is still in the buffer is no longer wanted
+            super().close()
+
+
+def temporary_file() -> IO[bytes]:
+    """Return a file without a name in $TMPDIR. If it finds no room, the error names that folder."""
+    with writing_scratch(), tempfile.TemporaryFile(buffering=0) as file:
+        return _ScratchBuffer(_ScratchFile(os.dup(file.fileno()), "r+"))
+
+
+def writing_scratch() -> AbstractContextManager[None]:
+    """Do as `writing`, for files in $TMPDIR."""
+    return writing(Path(tempfile.gettempdir()), "Free some space there, or set TMPDIR to a folder with more.")
+
+
 def cache_folder() -> Path:
-    """For what can be made again: $PAIR_CACHE, or the user's cache folder."""
+    """Return the folder for what can be made again: $PAIR_CACHE, or the user's cache folder."""
     return Path(os.environ.get("PAIR_CACHE") or platformdirs.user_cache_dir("pair_agent")).expanduser()
 
 
 def is_stream(path: Path) -> bool:
-    """Whether a path names something that can be written to, but never replaced."""
+    """Return whether a path names something that can be written to, but never replaced."""
     return (
         str(path) in ("-", "/dev/stdout") or path.parent == Path("/dev/fd") or path.is_char_device() or path.is_fifo()
     )
@@ -83,7 +131,7 @@ def is_stream(path: Path) -> bool:
 
 @contextmanager
 def lines_to(output: str | Path, drafts: Path | None = None) -> Iterator[IO[bytes] | gzip.GzipFile]:
-    """A binary file for JSON Lines, written atomically: gzipped if its name says so, or standard output for "-"."""
+    """Open a JSON Lines file to be written atomically: gzipped if its name says so, or standard output for "-"."""
     path = Path(output)
     if str(path) == "-":
         yield sys.stdout.buffer

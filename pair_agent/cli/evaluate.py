@@ -5,14 +5,14 @@ from typing import Annotated
 
 import typer
 
-from pair_agent.cli.options import Sources, with_config
+from pair_agent.cli.options import LOG_SETTINGS, Sources, with_config
 from pair_agent.errors import PairError
 from pair_agent.evaluate.config import AbConfig, EvalConfig, ReviewConfig
 
 Model = Annotated[str, typer.Argument(help="A folder that `pair train` wrote, or a Hub name.")]
 
 
-@with_config
+@with_config("ratings", "max_dialogues", "keep_seen_groups", "device", "overwrite", *LOG_SETTINGS)
 def eval(
     model: Model,
     logs: Sources,
@@ -25,7 +25,7 @@ def eval(
     typer.echo(f"Wrote {output / 'report.html'} and report.json.", err=True)
 
 
-@with_config
+@with_config("env", "episodes", "n", "llm", "upstream", "prompt", "baseline_model", "baseline_llm", "seed", "overwrite")
 def ab(
     config: AbConfig,
     source: Annotated[
@@ -40,7 +40,7 @@ def ab(
         typer.echo(f"Wrote {output / 'ab.html'} and ab.json.", err=True)
 
 
-@with_config
+@with_config("pick", "turns", "ratings", "seed", "overwrite", *LOG_SETTINGS)
 def review(
     model: Model,
     logs: Sources,

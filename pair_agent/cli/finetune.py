@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from pair_agent.cli.options import Sources, with_config
+from pair_agent.cli.options import LOG_SETTINGS, Sources, with_config
 from pair_agent.finetune.config import PpoConfig, SftConfig
 
 
-@with_config
+@with_config("model", "dialogues", "epochs", "learning_rate", "lora_rank", "bf16", "overwrite", *LOG_SETTINGS)
 def sft(
     logs: Sources,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the model or adapter.")],
@@ -23,7 +23,19 @@ def sft(
         typer.echo(f"{summary.describe()}\nSaved in {output}. Next: pair ppo --model {output} --pair MODEL -o DIR")
 
 
-@with_config
+@with_config(
+    "model",
+    "env",
+    "pair",
+    "logs",
+    "episodes",
+    "pair_weight",
+    "learning_rate",
+    "kl_weight",
+    "lora_rank",
+    "keep",
+    "overwrite",
+)
 def ppo(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the policy, metrics and plot.")],
     config: PpoConfig,

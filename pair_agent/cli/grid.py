@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pair_agent.cli.options import with_config
+from pair_agent.cli.options import Overwrite, with_config
 from pair_agent.grid.config import EvalConfig, GridConfig, MapConfig
 from pair_agent.progress import console
 
@@ -16,7 +16,7 @@ Run = Annotated[Path, typer.Argument(metavar="DIR", help="A folder made by `pair
 
 
 @grid.command()
-@with_config
+@with_config("steps", "seed", "env", "size", "density", "curriculum", "controls", "replay", "ewc")
 def train(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the policy, metrics and plot.")],
     config: GridConfig,
@@ -39,7 +39,7 @@ def train(
 
 
 @grid.command("eval")
-@with_config
+@with_config()
 def evaluate(
     folder: Run,
     config: EvalConfig,
@@ -53,19 +53,20 @@ def evaluate(
 
 
 @grid.command()
-@with_config
+@with_config()
 def show(
     folder: Run,
     config: MapConfig,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The GIF to write.", show_default="DIR/episode.gif")
     ] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Make a GIF of one episode on an unseen map."""
-    from pair_agent.grid.report import show_run
+    from pair_agent.grid.report import GIF, show_run
 
-    path = output or folder / "episode.gif"
-    print(f"{show_run(folder, config, path)}. Wrote {path}")
+    path = output or folder / GIF
+    print(f"{show_run(folder, config, path, overwrite)}. Wrote {path}")
 
 
 def _describe(report: dict[str, Any]) -> str:

@@ -5,12 +5,14 @@ from typing import Annotated
 
 import typer
 
-from pair_agent.cli.options import Sources, with_config
+from pair_agent.cli.options import LOG_SETTINGS, Sources, with_config
 from pair_agent.errors import PairError
 from pair_agent.logs.options import LogOptions
 
 
-@with_config
+@with_config(
+    "messages_field", "id_field", "role_field", "text_field", "user_role", "agent_role", "outcome_map", *LOG_SETTINGS
+)
 def inspect(
     logs: Sources,
     config: LogOptions,

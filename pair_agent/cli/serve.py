@@ -9,7 +9,7 @@ from pair_agent.cli.options import with_config
 from pair_agent.serve.config import KEY_VARIABLE, PASSWORD_VARIABLE, ChatConfig, ServeConfig
 
 
-@with_config
+@with_config("upstream", "llm", "n", "host", "port", "record", "holdout", "fallback_reply", "device")
 def serve(
     model: Annotated[str, typer.Argument(help="A folder that `pair train` wrote.")],
     config: ServeConfig,
@@ -27,7 +27,7 @@ def serve(
         run(api, listener, "Serving PAIR")
 
 
-@with_config
+@with_config("llm", "upstream", "system", "n", "host", "port", "record")
 def chat(
     config: ChatConfig,
     model: Annotated[

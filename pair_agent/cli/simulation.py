@@ -5,23 +5,26 @@ from typing import Annotated
 
 import typer
 
-from pair_agent.cli.options import with_config
+from pair_agent.cli.options import Overwrite, with_config
 from pair_agent.envs.config import DemoConfig, SimulateConfig
+from pair_agent.files import check_replaceable
 
 
-@with_config
+@with_config()
 def simulate(
     output: Annotated[Path, typer.Option("--output", "-o", help="A JSON Lines file, or - for standard output.")],
     config: SimulateConfig,
+    overwrite: Overwrite = False,
 ) -> None:
-    from pair_agent.envs.agents import write_logs
+    from pair_agent.envs.agents import is_simulated, write_logs
 
+    check_replaceable(output, "simulated logs", is_simulated, overwrite)
     success = write_logs(config, output)
     config.save_beside(output)
     typer.echo(f"Wrote {config.dialogues:,} simulated dialogues to {output}; {success:.0%} succeeded.", err=True)
 
 
-@with_config
+@with_config()
 def demo(
     config: DemoConfig,
     output: Annotated[

@@ -1,6 +1,7 @@
 """Scripted agents for the booking simulator, and the loop that plays them."""
 
 import random
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,7 +12,7 @@ from pair_agent.dialogue import Dialogue
 from pair_agent.envs.booking import PATIENCE_COST, Booking
 from pair_agent.envs.config import AgentName, SimulateConfig
 from pair_agent.envs.phrasings import draw_value, phrasings
-from pair_agent.files import lines_to
+from pair_agent.files import all_records, lines_to
 from pair_agent.logs.messages import to_record
 from pair_agent.progress import progress
 
@@ -98,6 +99,16 @@ def write_logs(config: SimulateConfig, output: Path) -> float:
             successes += dialogue.outcome or 0
             advance()
     return successes / config.dialogues
+
+
+def is_simulated(path: Path) -> bool:
+    """Return whether a file holds nothing but what `write_logs` writes."""
+
+    def is_ours(record: dict[str, object]) -> bool:
+        named_by_seed = re.fullmatch(r"(flights|hotels)--?\d+-\d+", str(record.get("id")))
+        return bool(named_by_seed) and record.keys() == {"id", "reward", "messages"}
+
+    return all_records(path, is_ours)
 
 
 def reranked_by(reranker: "Reranker") -> Chooser:

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from pair_agent.errors import PairError
-from pair_agent.files import atomic
+from pair_agent.files import atomic, check_replaceable
 from pair_agent.grid import foreign
 from pair_agent.grid.config import EvalConfig, GridConfig, MapConfig
 from pair_agent.grid.evaluate import EVALUATION_STREAM, Act, evaluate, evaluate_foreign, foreign_episode, stream
@@ -23,6 +23,8 @@ from pair_agent.grid.run import load_policy, one_thread
 from pair_agent.grid.world import World
 
 _MOST_FRAMES = 500
+GIF = "episode.gif"
+_GIF_COMMENT = b"pair grid show"
 
 
 def evaluate_run(folder: Path, asked: EvalConfig) -> dict[str, Any]:
@@ -43,10 +45,12 @@ def evaluate_run(folder: Path, asked: EvalConfig) -> dict[str, Any]:
     return tasks[level.controls] | about | {"tasks": tasks}
 
 
-def show_run(folder: Path, asked: MapConfig, path: Path) -> str:
+def show_run(folder: Path, asked: MapConfig, path: Path, overwrite: bool = False) -> str:
     """Write a GIF of one episode on an unseen map, and say how it went."""
     if path.suffix.lower() != ".gif" or path.is_dir():
         raise PairError(f"{path} must name a .gif file.")
+    if path != folder / GIF:
+        check_replaceable(path, "a GridWorld episode", _is_episode, overwrite)
     policy, config = load_policy(folder)
     level, rng = _level(config, asked), stream(asked.seed, EVALUATION_STREAM)
     if config.env:
@@ -64,9 +68,20 @@ def show_run(folder: Path, asked: MapConfig, path: Path) -> str:
     first, *rest = map(Image.fromarray, pictures)
     with atomic(path) as draft:
         first.save(
-            draft, "GIF", save_all=True, append_images=rest, duration=[milliseconds] * len(rest) + [1000], loop=0
+            draft,
+            "GIF",
+            save_all=True,
+            append_images=rest,
+            duration=[milliseconds] * len(rest) + [1000],
+            loop=0,
+            comment=_GIF_COMMENT,
         )
     return outcome
+
+
+def _is_episode(path: Path) -> bool:
+    with Image.open(path) as gif:
+        return gif.info.get("comment") == _GIF_COMMENT
 
 
 def _level(config: GridConfig, asked: MapConfig) -> Level:

@@ -1,12 +1,13 @@
 """The account of a reading: which sources it saw, and which records it left out and why."""
 
 from collections import Counter
+from pathlib import Path
 from typing import NamedTuple
 
 import orjson
 
-from pair_agent.errors import PairError
-from pair_agent.files import atomic
+from pair_agent.errors import DiskFullError, PairError
+from pair_agent.files import all_records, atomic, check_replaceable
 from pair_agent.logs.options import LogOptions
 from pair_agent.logs.records import Origin, UnclearError
 from pair_agent.logs.values import printable
@@ -21,6 +22,10 @@ class LeftOut(NamedTuple):
     """False for a sound record that has nothing to learn from, which never stops a run."""
 
 
+def _lists_skipped(path: Path) -> bool:
+    return all_records(path, lambda record: record.keys() == {"where", "reason"})
+
+
 class Audit:
     def __init__(self, options: LogOptions, keep_going: bool = False) -> None:
         self._options = options
@@ -33,6 +38,8 @@ class Audit:
 
     def reject(self, where: str, error: PairError) -> None:
         """Stop at a bad record, or list it."""
+        if isinstance(error, DiskFullError):
+            raise error
         if isinstance(error, UnclearError):
             raise PairError(f"{where}: {error}.") from None
         if not self._keep_going:
@@ -53,6 +60,7 @@ class Audit:
             f"Left out {count:,} where {reason}; `pair inspect` lists them." for reason, count in harmless.items()
         ]
         if self.bad and self._options.skip_bad:
+            check_replaceable(self._options.skipped_file, "a list of skipped records", _lists_skipped, overwrite=None)
             with atomic(self._options.skipped_file) as draft, draft.open("wb") as file:
                 for where, reason, _ in self.left_out:
                     file.write(orjson.dumps({"where": where, "reason": printable(reason)}) + b"\n")

@@ -11,6 +11,7 @@ from typing import IO
 import orjson
 
 from pair_agent.errors import PairError
+from pair_agent.files import temporary_file, writing_scratch
 from pair_agent.logs import limits, store, streams, tables, transcripts
 from pair_agent.logs.json_files import scan_json
 from pair_agent.logs.options import DEFAULTS, LogOptions
@@ -77,7 +78,7 @@ def _scan_binary(path: str | Path, head: bytes, stream: IO[bytes], origin: Origi
         if str(path) != "-" and Path(path).is_file():
             file = stack.enter_context(Path(path).open("rb"))
         if file is None or file.read(4) != head[:4]:
-            file = stack.enter_context(tempfile.TemporaryFile())
+            file = stack.enter_context(temporary_file())
             shutil.copyfileobj(stream, file)
         try:
             is_parquet = head.startswith(b"PAR1")
@@ -92,7 +93,7 @@ def _scan_store(path: str | Path, stream: IO[bytes], origin: Origin) -> Scan:
     origin.container = "recorded conversations"
     with tempfile.TemporaryDirectory() as scratch:
         if str(path) == "-" or not (Path(path).is_file() and store.is_store(Path(path))):  # piped or gzipped
-            with (path := Path(scratch, "store")).open("wb") as copy:
+            with writing_scratch(), (path := Path(scratch, "store")).open("wb") as copy:
                 shutil.copyfileobj(stream, copy)
         for row in store.rows_of(Path(path)):
             record = {name: row[name] for name in ("id", "arm", "outcome", "messages")}

@@ -1,7 +1,6 @@
 """Values parked in a private temporary file, so that memory does not grow with the logs' text."""
 
 import os
-import tempfile
 import threading
 import weakref
 from array import array
@@ -11,13 +10,14 @@ from typing import Any
 import orjson
 
 from pair_agent.dialogue import Message, ToolCall
+from pair_agent.files import temporary_file
 
 
 class Spool:
     """An append-only list on disk. The file has no name, and goes when this object does."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file = temporary_file()
         self._ends = array("q", [0])
         self._lock = threading.Lock()
         weakref.finalize(self, self._file.close)

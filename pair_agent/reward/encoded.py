@@ -2,7 +2,6 @@
 
 import math
 import mmap
-import tempfile
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pair_agent.dialogue import ROLES, Message
+from pair_agent.files import temporary_file
 from pair_agent.logs.corpus import Logs
 from pair_agent.progress import progress, say
 from pair_agent.reward.cache import VectorCache
@@ -104,8 +104,8 @@ def encode(turns: Turns, cache: VectorCache, extra: Iterable[Message] = (), with
     tokens: list[Tokens] = []
     before = cache.encoded
     with (
-        tempfile.TemporaryFile() as vector_file,
-        tempfile.TemporaryFile() as gram_file,
+        temporary_file() as vector_file,
+        temporary_file() as gram_file,
         progress("Encoding messages", len(turns.roles) + len(extra)) as advance,
     ):
         while block := list(islice(texts, _BLOCK)):

@@ -1,7 +1,9 @@
+import gzip
 import json
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,8 @@ from pair_agent import TrainConfig
 from pair_agent.cli.main import COMMANDS
 from pair_agent.demo import run_demo
 from pair_agent.envs.config import DemoConfig
+from pair_agent.logs.store import Store
+from tests.test_runs import disk_with_room_for
 
 ROOT = Path(__file__).parents[2]
 ROW = {
@@ -68,7 +72,7 @@ def test_a_fresh_process_without_network_gives_the_same_scores(model_folder, rer
 def test_a_bad_row_names_file_line_and_cause_and_spoils_no_output(tmp_path, pair, model_folder, bad, cause):
     (rows := tmp_path / "in.jsonl").write_text((json.dumps(ROW) + "\n") * 300 + bad + "\n")
     (output := tmp_path / "out.jsonl").write_text("earlier")
-    status, printed = pair("rerank", model_folder, rows, "-o", output)
+    status, printed = pair("rerank", model_folder, rows, "-o", output, "--overwrite")
     assert status == 1
     assert "in.jsonl, line 301" in printed
     assert cause in printed
@@ -90,6 +94,50 @@ def test_an_output_never_replaces_the_logs(tmp_path, pair, desk):
     for source in (logs, tmp_path, tmp_path / "*.jsonl"):
         assert "would replace the input" in pair("build", source, "-o", logs)[1]
     assert read(logs) == desk(3)
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [("simulate", "a.jsonl.gz"), ("build", "a.jsonl"), ("build", "a.parquet"), ("rerank", "a.jsonl")],
+)
+def test_a_command_replaces_its_own_output_and_no_other_file_unasked(
+    tmp_path, pair, desk, tiny_encoder, model_folder, command, name
+):
+    arguments = {
+        "simulate": ["--dialogues", 3],
+        "build": [write(tmp_path / "logs.jsonl", desk(3)), "--encoder", tiny_encoder, "--expert"],
+        "rerank": [model_folder, write(tmp_path / "in.jsonl", [ROW])],
+    }[command]
+    output = tmp_path / name
+    assert [pair(command, *arguments, "-o", output)[0] for _ in range(2)] == [0, 0]
+    pack = gzip.compress if name.endswith(".gz") else bytes
+    real_logs = pack(json.dumps(desk(1)[0] | {"id": "ticket-7"}).encode() + b"\n")
+    store = Store(tmp_path / "recorded.db").path.read_bytes()
+    for foreign in (real_logs, output.read_bytes() + real_logs, store, b"\xff notes"):
+        output.write_bytes(foreign)
+        status, printed = pair(command, *arguments, "-o", output)
+        assert status == 1 and "--overwrite" in printed
+        assert output.read_bytes() == foreign
+    assert pair(command, *arguments, "-o", output, "--overwrite")[0] == 0
+    assert output.read_bytes() != foreign
+
+
+def test_the_list_of_skipped_records_never_replaces_logs(tmp_path, pair, desk):
+    logs = write(tmp_path / "logs.jsonl", [*desk(3), {"messages": [5]}])
+    other = write(tmp_path / "other.jsonl", desk(2))
+    status, printed = pair("build", logs, "-o", tmp_path / "t.jsonl", "--skip-bad", "--skipped-file", other)
+    assert status == 1 and "skipped records" in printed
+    assert read(other) == desk(2)
+
+
+@pytest.mark.parametrize("flags", [[], ["--skip-bad"]])
+def test_a_full_temporary_folder_is_named_and_is_no_bad_record(tmp_path, pair, desk, flags):
+    logs = write(tmp_path / "logs.jsonl", desk(2000))
+    with disk_with_room_for(1_000_000):
+        status, printed = pair("train", logs, "-o", tmp_path / "model", *flags)
+    assert status == 1
+    assert f"Error: Cannot write {tempfile.gettempdir()}" in printed
+    assert "TMPDIR" in printed and "skip-bad" not in printed
 
 
 @pytest.mark.parametrize(
@@ -116,6 +164,15 @@ def test_the_help_lists_each_command_and_each_has_its_own_options(pair):
         status, printed = pair(name, "--help")
         assert status == 0 and f" {name} " in listing
         assert {"rerank": "--details", "grid": "show"}.get(name, "--config") in printed
+
+
+def test_help_shows_the_common_settings_and_help_all_every_one(pair, monkeypatch):
+    monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 200)
+    short, full = (
+        set(re.findall(r"^│[ *]+(--[\w-]+)", pair("train", flag)[1], re.MULTILINE)) for flag in ("--help", "--help-all")
+    )
+    assert {"--outcome-field", "--help-all"} <= short and len(short) < 20
+    assert len(full) > len(TrainConfig.model_fields) and short < full
 
 
 @pytest.mark.slow

@@ -47,6 +47,14 @@ def test_the_gif_has_a_frame_for_each_step(folder):
         assert gif.n_frames == steps + 1 > 5
 
 
+def test_a_gif_replaces_an_earlier_episode_and_no_other_picture(folder, tmp_path):
+    for _ in range(2):
+        grid("show", folder, "-o", tmp_path / "episode.gif")
+    Image.new("P", (4, 4)).save(tmp_path / "cat.gif")
+    with pytest.raises(PairError, match="--overwrite"):
+        grid("show", folder, "-o", tmp_path / "cat.gif")
+
+
 @pytest.mark.parametrize(
     ("command", "message"), [("eval --controls reversed", "knows the controls normal"), ("show -o a.png", ".gif file")]
 )
