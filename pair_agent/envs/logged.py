@@ -8,8 +8,7 @@ import numpy as np
 from pair_agent.dialogue import Message
 from pair_agent.envs.protocol import Environment, Split
 from pair_agent.errors import PairError
-from pair_agent.logs.corpus import Logs
-from pair_agent.logs.splits import SPLITS
+from pair_agent.logs.corpus import SPLITS, Logs
 
 
 @dataclass

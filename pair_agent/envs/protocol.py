@@ -8,8 +8,8 @@ from typing import Any, Literal, Protocol
 
 from pair_agent.dialogue import Dialogue, Message
 from pair_agent.errors import PairError
+from pair_agent.logs.corpus import SPLITS
 from pair_agent.logs.messages import parse_messages
-from pair_agent.logs.splits import SPLITS
 
 Split = Literal["train", "validation", "test"]
 _SEEDS_PER_SPLIT = 2**29

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pair_agent.dialogue import Dialogue
-from pair_agent.logs.spool import pack, unpack
+from pair_agent.logs.corpus import pack, unpack
 
 _STANDARD_ERRORS = 2
 """How far success must fall for that not to be luck."""

@@ -1,29 +1,51 @@
-"""Any one file, or standard input, as a stream of records."""
+"""Any one file, or standard input, as a stream of records: unpacking, decoding and JSON."""
 
+import gzip
+import io
+import json
+import re
 import shutil
+import sys
 import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, TextIO
 
+import chardet
 import orjson
 
 from pair_agent.errors import PairError
 from pair_agent.files import temporary_file, writing_scratch
-from pair_agent.logs import limits, store, streams, tables, transcripts
-from pair_agent.logs.json_files import scan_json
+from pair_agent.logs import store, tables, transcripts
+from pair_agent.logs.names import Roles
 from pair_agent.logs.options import DEFAULTS, LogOptions
-from pair_agent.logs.records import Bad, Origin, Record, Scan
-from pair_agent.logs.roles import Roles
-from pair_agent.logs.values import printable
+from pair_agent.logs.records import BadRecord, Origin, Record, RecordStream
+from pair_agent.logs.values import (
+    DECODER,
+    EXPANDS,
+    EXPANSION,
+    LARGE_BYTES,
+    LARGE_PIECES,
+    NESTING,
+    RECORD_CHARACTERS,
+    SMALL_BYTES,
+    TOO_DEEP,
+    TOO_LONG,
+    check_decoded,
+    check_nesting,
+    count_brackets,
+    from_json,
+    printable,
+    shown,
+)
 
 _LINES = (".jsonl", ".ndjson")
 _JSON = (".json", *_LINES)
 _TABLES = (".csv", ".tsv", ".tab")
 SUFFIXES = (*_JSON, *_TABLES, ".txt", ".xlsx", ".xlsm", ".parquet", ".pq")
-_UNREAD = {
+_UNSUPPORTED = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Office file. Save it as xlsx or CSV",
     b"\x1f\x8b": "gzipped twice. Unpack it once",
     b"\x28\xb5\x2f\xfd": "packed with zstd. Unpack it, or pipe it in and pass -",
@@ -34,9 +56,9 @@ _UNREAD = {
 
 
 def read_records(path: str | Path, options: LogOptions = DEFAULTS) -> Iterator[tuple[str, Record]]:
-    """Each record of a file or of "-" with where it is, in constant memory. The first bad record is an error."""
+    """Yield each record of a file or of "-" with where it is, in constant memory. The first bad record is an error."""
     for where, record in scan_file(path, origin_of(path, options), options):
-        if isinstance(record, Bad):
+        if isinstance(record, BadRecord):
             raise PairError(f"{where}: {record.reason}.")
         yield where, record
 
@@ -46,14 +68,14 @@ def origin_of(path: str | Path, options: LogOptions) -> Origin:
 
 
 def suffix_of(path: str | Path) -> str:
-    """The extension that says what a file holds: `.csv` for chats.CSV.gz."""
+    """Return the extension that says what a file holds: `.csv` for chats.CSV.gz."""
     return Path(Path(path).name.lower().removesuffix(".gz")).suffix
 
 
-def scan_file(path: str | Path, origin: Origin, options: LogOptions) -> Scan:
-    """As `read_records`, but a record that can be stepped over comes as a `Bad`."""
+def scan_file(path: str | Path, origin: Origin, options: LogOptions) -> RecordStream:
+    """Yield records as `read_records` does, and a `BadRecord` for each one that can be stepped over."""
     try:
-        with streams.open_bytes(path) as (head, stream):
+        with open_bytes(path) as (head, stream):
             if head.startswith((b"PAR1", b"PK\x03\x04")):
                 yield from _scan_binary(path, head, stream, origin, options)
             elif head.startswith(store.SQLITE):
@@ -71,7 +93,7 @@ def scan_file(path: str | Path, origin: Origin, options: LogOptions) -> Scan:
         raise PairError(f"Cannot read {origin.name}: {printable(error.strerror or str(error))}.") from None
 
 
-def _scan_binary(path: str | Path, head: bytes, stream: IO[bytes], origin: Origin, options: LogOptions) -> Scan:
+def _scan_binary(path: str | Path, head: bytes, stream: IO[bytes], origin: Origin, options: LogOptions) -> RecordStream:
     with ExitStack() as stack:
         # Both formats keep their index at the end, so what comes from a pipe or from gzip needs a copy.
         file: IO[bytes] | None = None
@@ -89,7 +111,7 @@ def _scan_binary(path: str | Path, head: bytes, stream: IO[bytes], origin: Origi
             raise PairError(f"it is not a readable {origin.container} file ({printable(str(error)[:200])})") from None
 
 
-def _scan_store(path: str | Path, stream: IO[bytes], origin: Origin) -> Scan:
+def _scan_store(path: str | Path, stream: IO[bytes], origin: Origin) -> RecordStream:
     origin.container = "recorded conversations"
     with tempfile.TemporaryDirectory() as scratch:
         if str(path) == "-" or not (Path(path).is_file() and store.is_store(Path(path))):  # piped or gzipped
@@ -100,27 +122,27 @@ def _scan_store(path: str | Path, stream: IO[bytes], origin: Origin) -> Scan:
             yield f"{origin.name}, row {row['rowid']}", record | {"measures": orjson.loads(row["measures"])}
 
 
-def _scan_text(suffix: str, head: bytes, stream: IO[bytes], origin: Origin, options: LogOptions) -> Scan:
-    for magic, kind in _UNREAD.items():
+def _scan_text(suffix: str, head: bytes, stream: IO[bytes], origin: Origin, options: LogOptions) -> RecordStream:
+    for magic, kind in _UNSUPPORTED.items():
         if head.startswith(magic):
             raise PairError(f"it is {kind}")
     if head[257:262] == b"ustar":
         raise PairError("it is a tar archive. Unpack it and pass the folder")
     is_json = suffix in _JSON or head.startswith((b"{", b"[{", b"[\n"))  # JSON is always Unicode
-    choices = streams.UNICODE if is_json else streams.UNICODE + streams.CODE_PAGES
-    encoding = options.file_encoding or streams.detect_encoding(head, choices)
+    choices = UNICODE if is_json else UNICODE + CODE_PAGES
+    encoding = options.file_encoding or detect_encoding(head, choices)
     if not options.file_encoding and not encoding.startswith("utf"):
         origin.note(f"Text was read as {encoding}. If letters look wrong, pass --file-encoding.")
-    text = streams.open_text(stream, encoding)
+    text = open_text(stream, encoding)
     start = head.decode(encoding, "replace").lstrip("\ufeff").lstrip()
     is_transcript = suffix not in _JSON and transcripts.opens_with_speaker(start, Roles(options, origin))
     if suffix in _JSON or (suffix not in _TABLES and start.startswith(("{", "[")) and not is_transcript):
         yield from scan_json(start, text, origin, named_as_lines=suffix in _LINES)
     elif suffix not in _TABLES and (is_transcript or (suffix == ".txt" and not _has_header(start, options))):
         origin.container = "text"
-        if len(content := text.read(limits.RECORD_CHARACTERS + 1)) > limits.RECORD_CHARACTERS:
-            raise PairError(limits.TOO_LONG)
-        streams.check_decoded(content)
+        if len(content := text.read(RECORD_CHARACTERS + 1)) > RECORD_CHARACTERS:
+            raise PairError(TOO_LONG)
+        check_decoded(content)
         yield from transcripts.scan_text(content.lstrip("\ufeff"), origin, options)
     else:
         yield from tables.scan_csv(text, origin, options)
@@ -128,3 +150,192 @@ def _scan_text(suffix: str, head: bytes, stream: IO[bytes], origin: Origin, opti
 
 def _has_header(start: str, options: LogOptions) -> bool:
     return tables.find_header(map(tables.split_loosely, start.splitlines()[: tables.HEADER_ROWS]), options)[1] >= 2
+
+
+HEAD_BYTES = 1 << 18
+UNICODE = ("utf-8", "utf-8-sig", "utf-16")
+CODE_PAGES = ("cp1252", "cp1250", "cp1251", "gb18030", "cp932", "cp949")
+"""What spreadsheets on Windows write when asked for plain CSV."""
+
+
+class _PeekableStream(io.RawIOBase):
+    """This is a stream whose start can be looked at before it is read, even from a pipe."""
+
+    closed = False  # a text reader asks at every line, and the inherited property is slow to answer
+
+    def __init__(self, source: IO[bytes] | gzip.GzipFile, packed: "_PeekableStream | None" = None) -> None:
+        self.head = source.read(HEAD_BYTES)
+        self._unread, self._source, self._packed = io.BytesIO(self.head), source, packed
+        self._bytes = self._pieces = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._unread.read(len(buffer)) or self._source.read(len(buffer))
+        buffer[: len(data)] = data
+        self._bytes += len(data)
+        if self._packed and self._bytes > EXPANSION * self._packed._bytes:
+            self._pieces += max(map(data.count, (b"\n", b"\r", b"}", b"]")))
+            if self._bytes > (SMALL_BYTES if self._pieces > LARGE_PIECES else LARGE_BYTES):
+                raise PairError(EXPANDS)
+        return len(data)
+
+
+@contextmanager
+def open_bytes(path: str | Path) -> Iterator[tuple[bytes, IO[bytes]]]:
+    """Yield the first bytes of a file or of "-", and a stream of all of them. Gzip is known by its content."""
+    with ExitStack() as stack:
+        stream = _PeekableStream(sys.stdin.buffer if str(path) == "-" else stack.enter_context(Path(path).open("rb")))
+        if stream.head.startswith(b"\x1f\x8b"):
+            stream = _PeekableStream(stack.enter_context(gzip.GzipFile(fileobj=stream)), packed=stream)
+        yield stream.head, io.BufferedReader(stream)
+
+
+def detect_encoding(head: bytes, choices: tuple[str, ...]) -> str:
+    found = chardet.detect(head, max_bytes=HEAD_BYTES, include_encodings=choices, no_match_encoding="utf-8")
+    # What follows an ASCII start may go beyond ASCII.
+    return found["encoding"].lower() if found["encoding"] and not head.isascii() else "utf-8"
+
+
+def open_text(stream: IO[bytes], encoding: str) -> TextIO:
+    """Bytes that do not decode are kept as marks, so that `check_decoded` can refuse just the record that has them."""
+    return io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline="")
+
+
+_CHUNK = 1 << 20
+_NEXT = re.compile(r"[^\s,\ufeff]")
+
+
+def scan_json(head: str, text: TextIO, origin: Origin, named_as_lines: bool) -> RecordStream:
+    if _one_value_a_line(head, named_as_lines):
+        origin.container = "JSON Lines"
+        return _scan_lines(text, origin.name)
+    origin.container = "JSON"
+    return _scan_values(_JsonCursor(text), origin.name)
+
+
+def _one_value_a_line(head: str, named_as_lines: bool) -> bool:
+    """Go by the content, since JSON Lines is often saved as .json and an array as .jsonl."""
+    first, second, *_ = [*(line.strip() for line in re.split(r"[\r\n]\s*", head.strip(), maxsplit=2)), ""]
+    if _is_json(first):
+        return first.startswith("{") or bool(second)
+    if first.startswith("["):
+        return named_as_lines and first.endswith(("]", head.strip()[-1])) and not second
+    return not second or (second.startswith("{") and _is_json(second)) or (named_as_lines and first[-1] not in "{[,")
+
+
+def _is_json(line: str) -> bool:
+    try:
+        from_json(line)
+    except (ValueError, PairError):
+        return False
+    return True
+
+
+def _scan_lines(text: TextIO, name: str) -> RecordStream:
+    number = 0
+    while line := text.readline(RECORD_CHARACTERS + 1):
+        number += 1
+        where = f"{name}, line {number}"
+        if len(line) > RECORD_CHARACTERS:
+            yield where, BadRecord(TOO_LONG)
+            while line and not line.endswith(("\n", "\r")):
+                line = text.readline(_CHUNK)
+        elif line := line.strip().removeprefix("\ufeff"):  # files joined with `cat` keep their byte-order marks
+            try:
+                check_decoded(line)
+                record = _as_record(from_json(line))
+            except (ValueError, PairError) as error:
+                record = BadRecord(_cause(error))
+            yield where, record
+
+
+def _scan_values(cursor: "_JsonCursor", name: str) -> RecordStream:
+    """A syntax error ends the reading: unlike in JSON Lines, nothing marks where the next record starts."""
+    number, in_array = 0, False
+    while mark := cursor.advance():
+        if mark == ("]" if in_array else "["):
+            in_array = not in_array
+            cursor.at += 1
+            continue
+        number += 1
+        where = f"{name}, line {cursor.line()}, record {number}"
+        try:
+            record = cursor.value()
+        except (ValueError, PairError) as error:
+            line = cursor.line(error.pos) if isinstance(error, json.JSONDecodeError) else cursor.line()
+            raise PairError(f"line {line}, record {number}: {_cause(error)}") from None
+        yield where, record
+    if in_array:
+        raise PairError(f"line {cursor.line()}: the JSON array is never closed, so the file seems cut off")
+
+
+class _JsonCursor:
+    """A cursor is a window on a stream of JSON that holds little more than the value being read.
+
+    `ijson` is no substitute: it refuses the NaN, big integers and raw tabs that real exports hold, and gives no lines.
+    """
+
+    def __init__(self, text: TextIO) -> None:
+        self._text, self._buffer, self.at = text, "", 0
+        self._line, self._counted = 1, 0
+
+    def line(self, at: int | None = None) -> int:
+        at = self.at if at is None else at
+        self._line += self._buffer.count("\n", self._counted, at)
+        self._counted = at
+        return self._line
+
+    def advance(self) -> str:
+        """Move to the next value or bracket and return its first character, or "" at the end."""
+        while (match := _NEXT.search(self._buffer, self.at)) is None:
+            self.at = len(self._buffer)
+            if not self._refill():
+                return ""
+        self.at = match.start()
+        return match[0]
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = DECODER.raw_decode(self._buffer, self.at)
+                break
+            except RecursionError:
+                raise PairError(TOO_DEEP) from None
+            except json.JSONDecodeError as error:
+                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
+                if not cut_short or not self._refill():
+                    raise
+        start, self.at = self.at, end
+        try:
+            check_decoded(self._buffer, start, end)
+            if count_brackets(self._buffer, start, end) > NESTING:
+                check_nesting(value)
+        except PairError as error:
+            return BadRecord(str(error))
+        return _as_record(value)
+
+    def _refill(self) -> bool:
+        held = len(self._buffer) - self.at
+        if held > RECORD_CHARACTERS:
+            raise PairError(TOO_LONG)
+        if not (more := self._text.read(min(max(_CHUNK, held), RECORD_CHARACTERS + 1 - held))):
+            return False
+        self.line()
+        self._buffer, self.at, self._counted = self._buffer[self.at :] + more, 0, 0
+        count_brackets(self._buffer)
+        return True
+
+
+def _as_record(value: Any) -> Any:
+    if isinstance(value, list):
+        return {"messages": value}
+    return value if isinstance(value, dict) else BadRecord(f"expected a JSON object, found {shown(value)}")
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        near = error.doc[max(0, error.pos - 20) : error.pos + 20]
+        return f"not valid JSON: {error.msg.removesuffix(' at').removesuffix(' starting')} near {shown(near)}"
+    return str(error) if isinstance(error, PairError) else "not valid JSON: a number has thousands of digits"

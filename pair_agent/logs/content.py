@@ -1,13 +1,24 @@
-"""What a message holds: text, typed parts, tool calls and tool results, as each vendor writes them."""
+"""What a message holds: text, thinking, tool calls, and tool results with their errors."""
 
 import re
 from typing import Any, NamedTuple
 
+import orjson
+
 from pair_agent.dialogue import ToolCall
 from pair_agent.errors import PairError
-from pair_agent.logs import limits
-from pair_agent.logs.tool_errors import error_mark
-from pair_agent.logs.values import blank, clean, from_json, missing, scalar, shown, to_json, unpacked
+from pair_agent.logs.records import Record
+from pair_agent.logs.values import (
+    check_nesting,
+    clean,
+    from_json,
+    is_blank,
+    missing,
+    parse_cell,
+    scalar,
+    shown,
+    to_json,
+)
 
 THOUGHTS = (
     "thinking",
@@ -87,12 +98,12 @@ def call_id(holder: Any) -> str:
 
 def call_ids(value: Any) -> tuple[str, ...]:
     """Return the ids of the calls that `read_calls` reads from this value."""
-    value = unpacked(plain(value))
+    value = parse_cell(plain(value))
     return () if missing(value) else tuple(map(call_id, value if isinstance(value, list | tuple) else [value]))
 
 
 def plain(value: Any) -> Any:
-    """An SDK's pydantic object as a dict."""
+    """Return an SDK's pydantic object as a dict."""
     return value.model_dump() if hasattr(value, "model_dump") and not isinstance(value, type) else value
 
 
@@ -101,7 +112,7 @@ def read_content(value: Any, padded: bool) -> Content:
     value = plain(value)
     if not isinstance(value, list | tuple | dict):
         return Content(clean(scalar(value)))
-    limits.check_nesting(value)
+    check_nesting(value)
     texts: list[str] = []
     calls: list[ToolCall] = []
     results: list[Result] = []
@@ -120,7 +131,7 @@ def read_content(value: Any, padded: bool) -> Content:
 
 
 def read_result(value: Any, padded: bool) -> str:
-    """A tool's output as text. Unlike a reply, it may be any JSON."""
+    """Return a tool's output as text. Unlike a reply, it may be any JSON."""
     if not isinstance(value, list | tuple | dict):
         return clean(scalar(value))
     if isinstance(value, list) and value and all(isinstance(part, dict) and is_part(part) for part in value):
@@ -131,7 +142,7 @@ def read_result(value: Any, padded: bool) -> str:
 
 def read_calls(value: Any, padded: bool) -> tuple[ToolCall, ...]:
     """Read `tool_calls`, a legacy `function_call`, or the JSON text of either."""
-    value = unpacked(plain(value))
+    value = parse_cell(plain(value))
     if missing(value):
         return ()
     return tuple(_read_call(call, padded) for call in (value if isinstance(value, list | tuple) else [value]))
@@ -143,10 +154,10 @@ def _read_call(call: Any, padded: bool) -> ToolCall:
         if isinstance(call, dict) and isinstance(call.get(wrapper), dict):
             call = call[wrapper]
     name = _first(call, "name", "toolName") if isinstance(call, dict) else None
-    if not isinstance(name, str) or blank(name):
+    if not isinstance(name, str) or is_blank(name):
         raise PairError(f"a tool call needs a name and arguments, but is {shown(call)}")
     arguments = _first(call, "arguments", "input", "args", "parameters")
-    if blank(arguments):
+    if is_blank(arguments):
         arguments = {}
     elif isinstance(arguments, str):
         text = clean(arguments)
@@ -194,3 +205,91 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+_FLAGS = ("is_error", "isError")
+_FAILED = ("error", "failed", "failure", "output-error", "output-denied")
+_NO_ERROR = ("", "none", "null", "false", "no", "0", "ok", "success", "no error", "no errors", "n/a")
+_ERROR_FIELDS = frozenset(["status", "message", "reason", "detail", "details", "code"])
+_ERROR_START = re.compile(
+    r"""[\s\[(<*#"'❌⚠️]{0,6}(?:
+        (?:(?:tool|api|http|server|internal|fatal|validation|execution|unexpected|sql)[ _]){0,2}(?:error|exception)
+            (?:\ code)?(?:\ ?\(?[A-Z]{0,4}\d+\)?(?:\ \(\w+\))?)?\**\ ?(?:[:：\]>!]|-\ |\.?\s*\Z)
+            (?!\**\s*(?:none|null|false|0)[\s.]*(?:\n|\Z))
+      | error\ (?:while|when|during|in\ (?:tool|call)|occurred|(?!handling|logging|reporting|tracking)\w+ing\b)
+      | (?-i:(?:\w+\.){0,5}[A-Z]\w{1,60}(?:Error|Exception))(?:[:(]|\Z)
+      | tool_use_error>
+      | (?:an?\ )?(?:unexpected\ |internal\ )?(?:error|exception)\ (?:has\ )?occurred
+      | (?:failed|unable)\ to\ \w | (?:failed|failure|fatal)\ ?[:!]
+      | (?:tool|tool\ call|tool\ execution|command|request)\ (?:failed|timed\ out)\b
+      | permission\ denied
+      | (?:HTTP(?:/[\d.]+)?\ )[45]\d\d\b
+      | [45]\d\d\ (?:client\ error|server\ error|bad\ |unauthori[sz]ed|forbidden|not\ found|too\ many|internal\ server
+            |service\ unavailable)
+      | (?:错误|エラー|오류|fehler|erreur|erro|errore|ошибка)\ ?[:：]
+    )""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_TRACEBACK = re.compile(r"^Traceback \(most recent call last\):", re.MULTILINE)
+_JSON_HINT = re.compile(
+    r'"(?:errors?|error_message|errorMessage|is_error|isError|success|ok|status_?[cC]ode)"'
+    r'|"status": ?"?(?:[eEfF45])'
+)
+
+
+def error_mark(result: Record) -> bool | None:
+    """Return what a result's message or part says of itself, or None if it says nothing."""
+    for key in _FLAGS:
+        if result.get(key) not in (None, ""):
+            return _is_set(result[key])
+    status = str(result.get("status") or result.get("state")).lower()
+    if status in _FAILED or _is_set(result.get("error")):
+        return True
+    # LangChain, whose results have the type "tool", writes "success" unless it is told otherwise.
+    if status == "success" and result.get("type") != "tool":
+        return False
+    return None
+
+
+def reads_as_error(text: str, pattern: str | None = None) -> bool:
+    """Judge a result that has no mark. A `pattern` takes the place of the usual texts, and "none" matches nothing."""
+    if pattern == "none":
+        return False
+    if text.startswith("{") and _JSON_HINT.search(text) and _is_error_object(text):
+        return True
+    if pattern:
+        return re.search(pattern, text) is not None
+    if _ERROR_START.match(text):
+        return True
+    return "Traceback" in text and _TRACEBACK.search(text) is not None
+
+
+def _is_error_object(text: str) -> bool:
+    """Only the top level counts: a failed payment inside an order is data, and the look-up worked."""
+    try:
+        result = orjson.loads(text)
+    except ValueError:
+        return False
+    for key in _FLAGS:
+        if isinstance(result.get(key), bool):
+            return bool(result[key])
+    for key in ("success", "ok"):
+        if isinstance(result.get(key), bool):
+            return not result[key]
+    if any(_is_set(result.get(key)) for key in ("error", "error_message", "errorMessage")):
+        return True
+    if isinstance(result.get("errors"), list) and result["errors"] and not result.get("data"):
+        return True
+    status = str(result.get("status_code") or result.get("statusCode") or result.get("status")).lower()
+    if status == "error" or re.fullmatch(r"[45]\d\d", status):
+        return True
+    # Beside other fields, "failed" is the state of the thing that was looked up.
+    return status in _FAILED and result.keys() <= _ERROR_FIELDS
+
+
+def _is_set(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.strip().lower() not in _NO_ERROR
+    if isinstance(value, float):  # a measurement such as 0.03 is no flag
+        return value == 1
+    return bool(value)

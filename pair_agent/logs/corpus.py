@@ -1,29 +1,121 @@
-"""`Logs`: the dialogues that were read, kept on disk, with their splits."""
+"""`Logs`: the dialogues that were read, how they are kept on disk, and how they are split."""
 
 import math
+import os
+import threading
+import weakref
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import overload
+from typing import Any, overload
 
 import numpy as np
 import orjson
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from pair_agent.dialogue import Dialogue, Message
+from pair_agent.dialogue import Dialogue, Message, ToolCall
 from pair_agent.errors import PairError
-from pair_agent.logs.audit import Audit
+from pair_agent.files import temporary_file
 from pair_agent.logs.options import LogOptions
-from pair_agent.logs.splits import SPLITS, Hashes, assign_splits, find_clusters
-from pair_agent.logs.spool import Spool, pack, unpack
+from pair_agent.logs.records import ReadReport
 from pair_agent.logs.values import shown
+
+SPLITS = ("train", "validation", "test")
+_TRAIN, _VALIDATION, _TEST = range(3)
+Hashes = NDArray[np.uint64]
+_CLUSTER_SALT, _SPLIT_SALT = 0x9E3779B97F4A7C15, 0xD1B54A32D192ED03
+
+
+def find_clusters(names: Hashes, grouped: NDArray[np.bool_], owners: NDArray[np.int64], ties: Hashes) -> Hashes:
+    """Return one hash for each dialogue, shared by all that are linked through common ties.
+
+    Dialogue `owners[i]` holds `ties[i]`. A cluster is called after the least of its dialogues' `names`, those of
+    groups first, so that it keeps its hash when the logs are reordered and when a group grows.
+    """
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    count = len(names)
+    distinct, tie_nodes = np.unique(ties, return_inverse=True)
+    nodes = count + len(distinct)
+    graph = coo_array((np.ones(len(ties), dtype=bool), (owners, count + tie_nodes)), shape=(nodes, nodes))
+    components = connected_components(graph, directed=False)[1][:count]
+    ranked = np.lexsort((names, ~grouped))
+    labels, leaders = np.unique(components[ranked], return_index=True)
+    return _mix(names[ranked[leaders]], _CLUSTER_SALT)[np.searchsorted(labels, components)]
+
+
+def assign_splits(clusters: Hashes, given: NDArray[np.int8], validation: float, test: float) -> NDArray[np.str_]:
+    """Return the splits. `given` is an index into SPLITS or -1, which follows the cluster or else its hash."""
+    distinct, members, sizes = np.unique(clusters, return_inverse=True, return_counts=True)
+    draw = _mix(distinct, _SPLIT_SALT) / 2.0**64
+    codes = np.select([draw < test, draw >= 1 - validation], [_TEST, _VALIDATION], _TRAIN)
+    # Holding out the cluster that is most of the logs, or every cluster, would leave nothing to train on.
+    if 2 * sizes.max() > len(clusters) or not (codes == _TRAIN).any():
+        codes[sizes.argmax()] = _TRAIN
+    for code in (_TEST, _VALIDATION, _TRAIN):
+        codes[members[given == code]] = code
+    return np.array(SPLITS)[np.where(given >= 0, given, codes[members])]
+
+
+def _mix(values: Hashes, salt: int) -> Hashes:
+    """Apply SplitMix64's finaliser: the least of several hashes is small, and this spreads it evenly again."""
+    mixed = values + np.uint64(salt)
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return mixed ^ (mixed >> np.uint64(31))
+
+
+class Spool:
+    """A spool is an append-only list on disk. The file has no name, and goes when this object does."""
+
+    def __init__(self) -> None:
+        self._file = temporary_file()
+        self._ends = array("q", [0])
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def append(self, value: Any) -> int:
+        """Store a value, and return its index. Tuples come back as lists."""
+        data = orjson.dumps(value, default=tuple, option=orjson.OPT_SERIALIZE_NUMPY)
+        self._ends.append(self._ends[-1] + self._file.write(data))
+        return len(self._ends) - 2
+
+    def __getitem__(self, index: int) -> Any:
+        start, size = self._ends[index], self._ends[index + 1] - self._ends[index]
+        self._file.flush()
+        if hasattr(os, "pread"):  # leaves the file's position alone, which forked workers share
+            return orjson.loads(os.pread(self._file.fileno(), size, start))
+        with self._lock:
+            self._file.seek(start)
+            data = self._file.read(size)
+            self._file.seek(0, os.SEEK_END)
+        return orjson.loads(data)
+
+
+def pack(messages: Iterable[Message]) -> list[Sequence[Any]]:
+    """Return messages as a spool stores them. Most are only a role and a text."""
+    return [message[:2] if message[2:] == _PLAIN else message[:] for message in messages]
+
+
+def unpack(rows: Iterable[Sequence[Any]]) -> tuple[Message, ...]:
+    return tuple([_new(Message, (*row, *_PLAIN)) if len(row) == 2 else _unpack_in_full(*row) for row in rows])
+
+
+def _unpack_in_full(role: Any, content: str, calls: list[list[str]], *rest: Any) -> Message:
+    message = Message(role, content, tuple(ToolCall(*call) for call in calls), *rest)
+    return message._replace(labels=tuple((name, value) for name, value in message.labels))
+
+
+_PLAIN = Message("user", "")[2:]
+_new = tuple.__new__  # half the cost of calling Message, which every pass over the logs pays for each message
 
 
 @dataclass(eq=False, repr=False)
 class Logs(Sequence[Dialogue]):
-    """Dialogues in the order of their sources. Each array has one entry for each dialogue."""
+    """This sequence holds dialogues in the order of their sources. Each array has one entry for each dialogue."""
 
     _spool: Spool
     _slots: NDArray[np.int64]
@@ -62,13 +154,15 @@ class Logs(Sequence[Dialogue]):
 
 
 def digest(messages: Iterable[Message]) -> int:
-    """A hash of who said what, the same from every form and container."""
+    """Return a hash of who said what, the same from every form and container."""
     return xxh3_64_intdigest(orjson.dumps([(m.role, m.text if m.tool_calls else m.content) for m in messages]))
 
 
 class LogsBuilder:
-    def __init__(self, options: LogOptions, audit: Audit) -> None:
-        self._options, self._audit = options, audit
+    """A builder takes dialogues one at a time. Their text goes to disk, and only their hashes stay in memory."""
+
+    def __init__(self, options: LogOptions, report: ReadReport) -> None:
+        self._options, self._report = options, report
         self._spool = Spool()
         self._ids: list[str] = []
         self._positions, self._lengths, self._outcomes, self._given = array("q"), array("q"), array("d"), array("b")
@@ -78,10 +172,10 @@ class LogsBuilder:
     def add(self, dialogue: Dialogue, where: str, position: int, split: str = "", ties: Iterable[int] = ()) -> None:
         """Keep a dialogue, at its `position` among the records. One with an empty id is named after its text."""
         if not any(message.role == "agent" and not message.context for message in dialogue.messages):
-            self._audit.pass_over(where, "the dialogue has no agent turn")
+            self._report.ignore(where, "the dialogue has no agent turn")
             return
         if not any(message.text for message in dialogue.messages):
-            self._audit.pass_over(where, "the dialogue has no text")
+            self._report.ignore(where, "the dialogue has no text")
             return
         text = digest(dialogue.messages)
         slot = self._spool.append((where, dialogue.outcome, dialogue.group, pack(dialogue.messages)))
@@ -99,7 +193,7 @@ class LogsBuilder:
         self._groups.append(group)
 
     def finish(self, from_triples: bool) -> Logs | None:
-        """None if no dialogue is left."""
+        """Cluster and split the dialogues that were added. Return None if there are none."""
         ids, conflicting = self._unique_ids(quiet=from_triples)
         slots = np.argsort(self._positions, kind="stable")
         slots = slots[~np.isin(slots, conflicting)]
@@ -107,14 +201,16 @@ class LogsBuilder:
             return None
         digests, groups = np.array(self._digests, np.uint64), np.array(self._groups, np.uint64)
         owners, ties = np.array(self._owners, np.int64), np.array(self._ties, np.uint64)
-        clusters = find_clusters(np.where(groups > 0, groups, digests), groups > 0, owners, ties)[slots]
+        grouped = groups > 0
+        names = np.where(grouped, groups, digests)
+        clusters = find_clusters(names, grouped, owners, ties)[slots]
         shares = (self._options.validation_share, self._options.test_share)
         splits = assign_splits(clusters, np.array(self._given, np.int8)[slots], *shares)
         if "train" not in splits:
             raise PairError("No row's `split` is train, so there is nothing to train on.")
         largest = np.unique(clusters, return_counts=True)[1].max()
         if largest > max(20, len(slots) / 4):
-            self._audit.notes.append(
+            self._report.notes.append(
                 f"{largest:,} of the {len(slots):,} dialogues are tied by a group, an id or equal text and stay "
                 "together, so the splits are uneven."
             )
@@ -124,7 +220,7 @@ class LogsBuilder:
         )
 
     def _unique_ids(self, quiet: bool) -> tuple[list[str], list[int]]:
-        """Ids with `#2`, `#3` after repeats, in an order that the files' order cannot change; and slots to drop."""
+        """Number repeated ids (`#2`) in a way that the order of files cannot change. Also return the slots to drop."""
         ids = [name or f"{text:016x}" for name, text in zip(self._ids, self._digests, strict=True)]
         taken = Counter(ids)
         repeats: dict[str, list[int]] = defaultdict(list)
@@ -142,14 +238,14 @@ class LogsBuilder:
                     ids[slot] = f"{name}#{number}"
         given = [name for name, slots in repeats.items() if self._ids[slots[0]]]
         if given and not quiet:
-            self._audit.notes.append(
+            self._report.notes.append(
                 f"Ids that more than one dialogue has: {len(given):,}, such as {shown(given[0])}. "
                 "The repeats are numbered (#2) and stay in one split."
             )
         return ids, conflicting
 
     def _conflicts(self, name: str, slots: list[int]) -> list[int]:
-        """Copies of one dialogue that disagree on its outcome. Neither can be trusted."""
+        """Return copies of one dialogue that disagree on its outcome. Neither can be trusted."""
         outcomes: dict[int, set[float]] = defaultdict(set)
         for slot in slots:
             if not math.isnan(self._outcomes[slot]):
@@ -158,7 +254,7 @@ class LogsBuilder:
         for slot in reversed(conflicting):
             low, *_, high = sorted(outcomes[self._digests[slot]])
             reason = f"conflicting outcomes: dialogue {shown(name)} is logged with both {low:g} and {high:g}"
-            self._audit.reject(
+            self._report.reject(
                 self._spool[slot][0], PairError(f"{reason}. If these are trials, pass another --id-field")
             )
         return conflicting

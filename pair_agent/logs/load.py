@@ -10,19 +10,18 @@ from typing import Any
 
 from pair_agent.dialogue import Dialogue, ToolCall
 from pair_agent.errors import PairError
-from pair_agent.logs import limits, names
-from pair_agent.logs.audit import Audit
+from pair_agent.logs import names
 from pair_agent.logs.corpus import Logs, LogsBuilder
-from pair_agent.logs.forms import RowReader, read_dialogue
-from pair_agent.logs.layout import Flags, Layout, layout_of, unwrap
+from pair_agent.logs.layout import FieldFlags, Layout, layout_of, read_dialogue, unwrap
 from pair_agent.logs.messages import MessageReader
+from pair_agent.logs.names import with_nested_fields
 from pair_agent.logs.options import DEFAULTS, LogOptions
 from pair_agent.logs.outcomes import Outcomes
-from pair_agent.logs.records import Bad, Origin, Record, Scan, UnclearError
-from pair_agent.logs.rows import RowGatherer
+from pair_agent.logs.records import BadRecord, Origin, ReadReport, Record, RecordStream
+from pair_agent.logs.rows import RowBuffer, RowReader
 from pair_agent.logs.sources import open_sources
 from pair_agent.logs.triples import TripleChainer
-from pair_agent.logs.values import encodable, identifier, lifted, listed, number, shown
+from pair_agent.logs.values import AmbiguousError, check_dialogue, encodable, identifier, listed, number, shown
 from pair_agent.progress import progress
 
 
@@ -32,73 +31,73 @@ def load_logs(sources: Any, options: LogOptions = DEFAULTS) -> Logs:
     `sources` is one or a list of: a path, a folder, a glob, "-" for standard input, a Hub dataset's name, a
     `datasets.Dataset`, a pandas `DataFrame`, or an iterable of records or of `Dialogue` objects.
     """
-    audit = Audit(options)
-    logs = read_logs(sources, options, audit)
+    report = ReadReport(options)
+    logs = read_logs(sources, options, report)
     if logs is None:
-        raise PairError(why_empty(audit))
-    logs.notes = audit.finish()
+        raise PairError(why_empty(report))
+    logs.notes = report.finish()
     return logs
 
 
-def read_logs(sources: Any, options: LogOptions, audit: Audit) -> Logs | None:
-    """As `load_logs`, with the account of the reading kept in `audit`. None if no dialogue could be read."""
-    loader = _Loader(options, audit)
+def read_logs(sources: Any, options: LogOptions, report: ReadReport) -> Logs | None:
+    """Read as `load_logs` does, and keep the account in `report`. Return None if no dialogue could be read."""
+    loader = _Loader(options, report)
     with progress("Reading logs", None) as advance:
-        for origin, scan in open_sources(sources, options, audit.notes):
+        for origin, scan in open_sources(sources, options, report.notes):
             loader.read(origin, scan, advance)
     return loader.finish()
 
 
-def why_empty(audit: Audit) -> str:
-    if not audit.left_out:
-        return f"No records in {', '.join(origin.name for origin in audit.origins[:3]) or 'the given sources'}."
-    where, reason, bad = audit.left_out[0]
+def why_empty(report: ReadReport) -> str:
+    if not report.left_out:
+        return f"No records in {', '.join(origin.name for origin in report.origins[:3]) or 'the given sources'}."
+    where, reason, bad = report.left_out[0]
     if bad:
         return f"No dialogue could be read. The first bad record is {where}: {reason}."
     if "text" in reason:
         return "Every dialogue's messages are empty. Name the field that holds their text with --text-field."
-    roles = dict.fromkeys(label for origin in audit.origins for label in origin.roles)
+    roles = dict.fromkeys(label for origin in report.origins for label in origin.roles)
     return f"No dialogue has an agent turn. The roles are {listed(roles)}: name the agent's with --agent-role."
 
 
 class _Loader:
-    def __init__(self, options: LogOptions, audit: Audit) -> None:
-        self._options, self._audit = options, audit
-        self._flags = Flags.of(options)
+    def __init__(self, options: LogOptions, report: ReadReport) -> None:
+        self._options, self._report = options, report
+        self._flags = FieldFlags.of(options)
         self._paths = [path for path in self._flags if path and "." in path]
-        self._outcomes = Outcomes(options, audit)
-        self._builder = LogsBuilder(options, audit)
-        self._rows = RowGatherer(options, audit)
+        self._outcomes = Outcomes(options, report)
+        self._builder = LogsBuilder(options, report)
+        self._rows = RowBuffer(options, report)
         self._triples = TripleChainer()
         self._readers: list[MessageReader] = []
         self._first_of_kind: dict[bool, str] = {}
         """Where the first triple (True) and the first other record (False) are."""
 
-    def read(self, origin: Origin, scan: Scan, advance: Callable[[int], None]) -> None:
-        audit, source = self._audit, len(self._readers)
-        audit.origins.append(origin)
+    def read(self, origin: Origin, scan: RecordStream, advance: Callable[[int], None]) -> None:
+        report, source = self._report, len(self._readers)
+        report.origins.append(origin)
         self._readers.append(reader := MessageReader(self._options, origin))
         # By the keys too: rows with and without `tool_calls` share a layout, and only the latter are plain text.
         row_reader = lru_cache(64)(lambda layout, _: RowReader(layout, reader, self._outcomes, self._options, source))
         layout, rows, row_keys = None, None, ()
         for where, record in unwrap(scan, self._flags):
-            audit.records += 1
-            if not audit.records % 1000:
+            report.records += 1
+            if not report.records % 1000:
                 advance(1000)
             try:
                 fault = None
-                if isinstance(record, Bad):
+                if isinstance(record, BadRecord):
                     if record.part is None:
                         raise PairError(record.reason)
                     fault, record = record
                 elif isinstance(record, Dialogue):
                     self._note_kind(False, where)
-                    self._keep(_encodable(record), where, audit.records, source)
+                    self._keep(_encodable(record), where, report.records, source)
                     continue
                 if self._paths:
-                    record = lifted(record, self._paths)
+                    record = with_nested_fields(record, self._paths)
                 if rows and tuple(record) == row_keys:
-                    rows.add(where, record, audit.records, self._rows, fault)
+                    rows.add(where, record, report.records, self._rows, fault)
                     continue
                 if rows:
                     record = rows.completed(record)
@@ -110,15 +109,15 @@ class _Loader:
                 if found.form == "message" or (found.form == "exchange" and _is_row(record, found)):
                     row_keys = tuple(record)
                     rows = row_reader(found, row_keys)
-                    rows.add(where, record, audit.records, self._rows, fault)
+                    rows.add(where, record, report.records, self._rows, fault)
                 elif fault:
                     raise PairError(fault)
                 else:
                     self._read_whole(where, record, found, source)
             except PairError as error:
-                audit.reject(where, error)
+                report.reject(where, error)
                 if rows and (key := rows.owner(record)) is not None:
-                    self._rows.spoil(key, audit.records)
+                    self._rows.discard(key, report.records)
 
     def _read_whole(self, where: str, record: Record, layout: Layout, source: int) -> None:
         reader = self._readers[source]
@@ -128,12 +127,12 @@ class _Loader:
         messages = tuple(read_dialogue(record, layout, reader))
         name, group = (identifier(record[key]) if key else "" for key in (layout.id, layout.group))
         outcome = self._outcomes.of(record, layout.outcomes, reader.origin)
-        self._keep(Dialogue(name, messages, outcome, group or None), where, self._audit.records, source)
+        self._keep(Dialogue(name, messages, outcome, group or None), where, self._report.records, source)
 
     def _note_kind(self, is_triple: bool, where: str) -> None:
         self._first_of_kind.setdefault(is_triple, where)
         if len(self._first_of_kind) > 1:
-            raise UnclearError(
+            raise AmbiguousError(
                 f"triples ({self._first_of_kind[True]}) and logs ({self._first_of_kind[False]}) cannot be read "
                 "together. Pass only one kind"
             )
@@ -163,8 +162,8 @@ class _Loader:
 
     def _check_flags_were_used(self) -> None:
         """A misspelt field must not pass for one that is merely empty."""
-        used = {purpose for origin in self._audit.origins for purpose in origin.fields}
-        columns = dict.fromkeys(column for origin in self._audit.origins for column in origin.columns)
+        used = {purpose for origin in self._report.origins for purpose in origin.fields}
+        columns = dict.fromkeys(column for origin in self._report.origins for column in origin.columns)
         for flag in ("id_field", "group_field", "turn_field", "time_field", "outcome_field", "turn_reward_field"):
             name = getattr(self._options, flag)
             if name and columns and flag.removesuffix("_field").replace("_", " ") not in used:
@@ -182,7 +181,7 @@ def _is_row(exchange: Record, layout: Layout) -> bool:
 
 def _encodable(dialogue: Dialogue) -> Dialogue:
     """A dialogue made in Python is taken as it is, but for text that no file could hold."""
-    limits.check_dialogue(len(dialogue.messages))
+    check_dialogue(len(dialogue.messages))
     messages = tuple(
         message
         if message.text.isascii()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pair_agent.dialogue import Dialogue, Message, Role, link_results
 from pair_agent.errors import PairError
-from pair_agent.logs import limits, names
+from pair_agent.logs import names
 from pair_agent.logs.content import (
     CALLS,
     RESULTS,
@@ -14,24 +14,35 @@ from pair_agent.logs.content import (
     Result,
     call_id,
     call_ids,
+    error_mark,
     plain,
     read_calls,
     read_content,
     read_result,
+    reads_as_error,
     without_thinking,
 )
+from pair_agent.logs.names import CALLERS, Roles, with_nested_fields
 from pair_agent.logs.options import DEFAULTS, LogOptions
 from pair_agent.logs.records import Origin, Record
-from pair_agent.logs.roles import CALLERS, Roles
-from pair_agent.logs.tool_errors import error_mark, reads_as_error
 from pair_agent.logs.transcripts import split_turns
-from pair_agent.logs.values import blank, clean, identifier, lifted, listed, number, scalar, shown, unpacked
+from pair_agent.logs.values import (
+    check_dialogue,
+    clean,
+    identifier,
+    is_blank,
+    listed,
+    number,
+    parse_cell,
+    scalar,
+    shown,
+)
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "thinking", "thinking_blocks")
 
 
-class _Shape(NamedTuple):
-    """Which keys of a message serve which purpose."""
+class _MessageKeys(NamedTuple):
+    """This says which keys of a message serve which purpose."""
 
     roles: tuple[str, ...]
     texts: tuple[str, ...]
@@ -42,16 +53,18 @@ class _Shape(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _shape(keys: tuple[Any, ...], role_field: str | None, text_field: str | None, reward_field: str | None) -> _Shape:
+def _message_keys_of(
+    keys: tuple[Any, ...], role_field: str | None, text_field: str | None, reward_field: str | None
+) -> _MessageKeys:
     roles = names.find(keys, (*names.ROLE, "type"), role_field)
     texts = names.find(keys, (*names.TEXT, "refusal"), text_field)
     calls = names.find(keys, names.TOOL_CALLS)
     reward = names.first(keys, (), reward_field)
-    return _Shape(roles, texts, calls, reward, bool(roles) and len(texts) == 1 and not calls and reward is None)
+    return _MessageKeys(roles, texts, calls, reward, bool(roles) and len(texts) == 1 and not calls and reward is None)
 
 
 class MessageReader:
-    """Reads the messages of one source."""
+    """A reader reads the messages of one source."""
 
     def __init__(self, options: LogOptions, origin: Origin) -> None:
         self.origin = origin
@@ -60,7 +73,7 @@ class MessageReader:
         self._row_fields = (options.role_field, options.text_field, options.turn_reward_field)
         self.label_fields = options.label_field
         self._paths = [path for path in (*self._fields, *self.label_fields) if path and "." in path]
-        self._last_shape: _Shape | None = None
+        self._last_keys: _MessageKeys | None = None
         self._error_pattern = options.tool_error_pattern
         self.call_ids: dict[int, tuple[str, ...]] = {}
         """The ids of calls and results in the last dialogue or row, by the index of their message."""
@@ -69,7 +82,7 @@ class MessageReader:
 
     def dialogue(self, raw: Any) -> list[Message]:
         """Read a list of messages, its JSON text, or a transcript."""
-        raw = _message_list(unpacked(raw))
+        raw = _message_list(parse_cell(raw))
         messages: list[Message] = []
         self.call_ids = {}
         if isinstance(raw, str):
@@ -77,7 +90,7 @@ class MessageReader:
             messages = [self.spoken(role, text) for label, text in turns if (role := self.roles.of(label))]
             labels = {label for label, _ in turns}
         elif isinstance(raw, list | tuple):
-            limits.check_dialogue(len(raw))
+            check_dialogue(len(raw))
             labels = set()
             for position, item in enumerate(raw, 1):
                 try:
@@ -86,21 +99,21 @@ class MessageReader:
                     raise type(error)(f"message {position}: {error}") from None
         else:
             raise PairError(f"expected a list of messages, found {shown(raw)}")
-        limits.check_dialogue(len(messages), sum([len(message.content) for message in messages]))
-        self.roles.check_cast(labels)
+        check_dialogue(len(messages), sum([len(message.content) for message in messages]))
+        self.roles.check_takeover(labels)
         if self.call_ids:
             link_results(messages, self.call_ids)
         return messages
 
     def row(self, row: Record | Message) -> tuple[str, list[Message]]:
-        """The speaker's label and the messages of a table's row, whose `reward` is the dialogue's and not a turn's."""
+        """Return a row's speaker and messages. The row's `reward` is the dialogue's, and not a turn's."""
         messages: list[Message] = []
         self.was_plain, self.call_ids = True, {}
         return self._read(row, self._row_fields, messages), messages
 
     def text(self, role: Role, content: Any) -> list[Message]:
         """Read content whose speaker is known from its place in the record."""
-        return [] if blank(content) else self._messages(role, read_content(content, self.origin.padded), None, 0)
+        return [] if is_blank(content) else self._messages(role, read_content(content, self.origin.padded), None, 0)
 
     def spoken(self, role: Role, text: str) -> Message:
         """Make a message of plain text."""
@@ -122,14 +135,14 @@ class MessageReader:
         return [message for message, _ in entries]
 
     def labelled(self, message: Message, fields: Record) -> Message:
-        """An agent message, with the labels that these fields give it. Classes ignore case."""
+        """Return an agent message, with the labels that these fields give it. Classes ignore case."""
         if message.role != "agent":
             return message
-        fields = lifted(fields, self._paths)
+        fields = with_nested_fields(fields, self._paths)
         values = {name: fields[key] for name in self.label_fields if (key := names.first(fields, (), name))}
         if nested := [name for name, value in values.items() if isinstance(value, list | dict)]:
             raise PairError(f"the label {shown(nested[0])} must be one value, not {shown(values[nested[0]])}")
-        labels = [(name, identifier(value).casefold()) for name, value in values.items() if not blank(value)]
+        labels = [(name, identifier(value).casefold()) for name, value in values.items() if not is_blank(value)]
         return message._replace(labels=(*message.labels, *labels))
 
     def _read(self, raw: Any, fields: tuple[str | None, ...], out: list[Message]) -> str:
@@ -141,9 +154,9 @@ class MessageReader:
             if not isinstance(raw := plain(raw), dict):
                 raise PairError(f"expected an object with a role and content, found {shown(raw)}")
         if self._paths:
-            raw = lifted(raw, self._paths)
-        shape = _shape(tuple(raw), *fields)
-        if shape is not self._last_shape:
+            raw = with_nested_fields(raw, self._paths)
+        shape = _message_keys_of(tuple(raw), *fields)
+        if shape is not self._last_keys:
             self._remember(shape)
         if shape.simple and not self.label_fields:
             label, text = raw[shape.roles[0]], raw[shape.texts[0]]
@@ -156,14 +169,14 @@ class MessageReader:
                 return label
         return self._read_in_full(raw, shape, out)
 
-    def _read_in_full(self, raw: Record, shape: _Shape, out: list[Message]) -> str:
+    def _read_in_full(self, raw: Record, shape: _MessageKeys, out: list[Message]) -> str:
         self.was_plain = False
         if not shape.roles and (sides := names.exchange(raw)):
             out += self.text("user", raw[sides[0]]) + self.text("agent", raw[sides[1]])
             return ""
         if not shape.roles:
             raise PairError(f"no role among the fields {listed(raw)}. Name its field with --role-field")
-        label = next((raw[key] for key in shape.roles if not blank(raw[key])), None)
+        label = next((raw[key] for key in shape.roles if not is_blank(raw[key])), None)
         if isinstance(label, dict):  # an author such as {"role": "user", "name": ...}
             label = label.get(names.first(label, (*names.ROLE, "type")), label)
         label, padded = scalar(label), self.origin.padded
@@ -174,7 +187,7 @@ class MessageReader:
             return label
         if not shape.texts and not shape.calls and raw.keys().isdisjoint(_REASONING_FIELDS):
             raise PairError(f"no text among the fields {listed(raw)}. Name its field with --text-field")
-        value = next((raw[key] for key in shape.texts if not blank(raw[key])), None)
+        value = next((raw[key] for key in shape.texts if not is_blank(raw[key])), None)
         if role == "tool":
             content = Content("", results=(Result(read_result(value, padded), _own_mark(raw, value), call_id(raw)),))
         elif names.fold(label) in CALLERS:
@@ -191,8 +204,8 @@ class MessageReader:
         out += [self.labelled(message, raw) for message in found] if self.label_fields else found
         return label
 
-    def _remember(self, shape: _Shape) -> None:
-        self._last_shape = shape
+    def _remember(self, shape: _MessageKeys) -> None:
+        self._last_keys = shape
         for purpose, keys in (("role", shape.roles), ("text", shape.texts), ("turn reward", [shape.reward])):
             if keys and keys[0]:
                 self.origin.fields.setdefault(purpose, keys[0])
@@ -203,7 +216,7 @@ def _message_list(raw: Any) -> Any:
     if not isinstance(raw, dict):
         return raw
     if key := names.first(raw, names.MESSAGES):
-        return unpacked(raw[key])
+        return parse_cell(raw[key])
     if all(isinstance(column, list) for column in raw.values()) and len(set(map(len, raw.values()))) == 1:
         return [dict(zip(raw, cells, strict=True)) for cells in zip(*raw.values(), strict=True)]
     return raw
@@ -226,7 +239,7 @@ def _own_mark(raw: Record, content: Any) -> bool | None:
 
 def parse_messages(raw: Any) -> list[Message]:
     """Read a conversation so far: OpenAI, Anthropic or ShareGPT messages, SDK objects or `Message` objects."""
-    if not isinstance(raw := unpacked(raw), list | tuple):
+    if not isinstance(raw := parse_cell(raw), list | tuple):
         raise PairError(f"expected a list of messages, found {shown(raw)}")
     return MessageReader(DEFAULTS, Origin("messages")).dialogue(raw)
 
@@ -247,7 +260,7 @@ def parse_candidate(raw: Any) -> Message:
 
 
 def to_record(dialogue: Dialogue) -> Record:
-    """The dialogue in OpenAI log form, which reads back equal."""
+    """Return the dialogue in OpenAI log form, which reads back equal."""
     known = {"id": dialogue.id, "group": dialogue.group, "reward": dialogue.outcome}
     record: Record = {name: value for name, value in known.items() if value is not None}
     record["messages"] = [to_openai(message) for message in dialogue.messages]

@@ -1,10 +1,16 @@
-"""The usual names of fields, and how a record's own names are matched to them."""
+"""The usual names of fields and of roles, and how a log's own names are matched to them."""
 
 import re
 import unicodedata
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
+
+from pair_agent.dialogue import ROLES, Role
+from pair_agent.errors import PairError
+from pair_agent.logs.options import LogOptions
+from pair_agent.logs.records import Origin, Record
+from pair_agent.logs.values import AmbiguousError, encodable, is_blank, parse_cell, scalar, shown
 
 # Each list is in order of preference.
 MAIN_ID = ("conversation_id", "dialogue_id", "dialog_id", "conv_id", "convo_id")
@@ -53,13 +59,13 @@ _NOT_A_LETTER = re.compile(r"[\W_]+")
 
 @lru_cache(maxsize=4096)
 def fold(name: str) -> str:
-    """The same for `Ticket ID`, `ticket_id` and `ticketId`. A name with no letter or digit stays itself."""
+    """Fold a name, so that `Ticket ID`, `ticket_id` and `ticketId` are equal. One of symbols alone stays itself."""
     folded = unicodedata.normalize("NFKC", name).casefold().strip()
     return _NOT_A_LETTER.sub("", folded) or folded
 
 
 def find(keys: Iterable[Any], usual: Iterable[str], flag: str | None = None) -> tuple[str, ...]:
-    """The keys that go by one of the usual names, best first; or those that go by the name in a flag."""
+    """Return the keys that go by one of the usual names, best first; or those that go by the name in a flag."""
     keys = [key for key in keys if isinstance(key, str)]
     if flag and flag in keys:
         return (flag,)
@@ -70,9 +76,92 @@ def find(keys: Iterable[Any], usual: Iterable[str], flag: str | None = None) -> 
 
 
 def exchange(keys: Iterable[Any]) -> tuple[str, ...]:
-    """The two keys that hold what the user said and what the agent answered, if there are such."""
+    """Return the two keys that hold what the user said and what the agent answered, if there are such."""
     return next((sides for pair in EXCHANGES if len(sides := find(keys, pair)) == 2), ())
 
 
 def first(keys: Iterable[Any], usual: Iterable[str], flag: str | None = None) -> str | None:
     return next(iter(find(keys, usual, flag)), None)
+
+
+def with_nested_fields(record: Record, paths: Iterable[str]) -> Record:
+    """Return the record with each nested field, such as `meta.ratings.0`, also at the top under that name."""
+    for path in paths:
+        value: Any = record
+        for step in path.split("."):
+            value = parse_cell(value)
+            if isinstance(value, dict) and (key := first(value, (), step)) is not None:
+                value = value[key]
+            elif isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", step) and -len(value) <= int(step) < len(value):
+                value = value[int(step)]
+            else:
+                break
+        else:
+            record = {**record, path: value}
+    return record
+
+
+CALLERS = ("functioncall", "toolcall")
+"""ShareGPT's roles for an agent message whose text is a tool call."""
+
+_NAMES: dict[Role, tuple[str, ...]] = {
+    "user": ("user", "customer", "human", "client", "caller", "visitor", "guest", "enduser", "prompter", "usr"),
+    "agent": (
+        *("assistant", "agent", "bot", "chatbot", "ai", "gpt", "chatgpt", "claude", "model"),
+        *("virtualagent", "aiagent", "aiassistant", *CALLERS),
+    ),
+    "system": ("system", "developer"),
+    "tool": ("tool", "function", "observation", "functionresponse", "toolresponse", "toolresult", "ipython"),
+    "staff": ("staff",),
+}
+_USUAL: dict[str, Role | None] = {name: role for role, names in _NAMES.items() for name in names}
+_MACHINES = frozenset(["bot", "chatbot", "ai", "virtualagent", "aiagent", "aiassistant"])
+
+
+class Roles:
+    """This maps labels to roles. None is a role that is ignored."""
+
+    def __init__(self, options: LogOptions, origin: Origin) -> None:
+        self._origin = origin
+        self._flagged: dict[str, Role | None] = {}
+        for role in (*ROLES, None):
+            for name in getattr(options, f"{role or 'ignore'}_role"):
+                if self._flagged.setdefault(fold(name), role) != role:
+                    raise AmbiguousError(f"The role {shown(name)} is given to two of the --...-role flags")
+        self._by_name = _USUAL | self._flagged
+        self._by_label: dict[str, Role | None] = {}
+
+    def knows(self, label: str) -> bool:
+        return fold(label) in self._by_name
+
+    def of(self, label: Any) -> Role | None:
+        try:
+            return self._by_label[label]
+        except (KeyError, TypeError):
+            pass
+        if is_blank(label):
+            raise PairError("a message has no role")
+        name = scalar(label)
+        if len(name) > 200 or name != encodable(name) or not self.knows(name):
+            raise PairError(
+                f"unknown role {shown(name)}. Say who that is with --user-role, --agent-role, --staff-role (a person "
+                "who takes over), --system-role, --tool-role or --ignore-role"
+            )
+        role = self._by_label[name] = self._by_name[fold(name)]
+        self._origin.roles[name.strip()] = role or "ignored"
+        return role
+
+    def check_takeover(self, labels: Iterable[str]) -> None:
+        """Look for a person who took over, among the labels of one dialogue."""
+        names = {fold(label) for label in labels}
+        unflagged = names - self._flagged.keys()
+        if "human" in unflagged and any(self._by_name.get(name) == "user" for name in names - {"human"}):
+            raise AmbiguousError(
+                "'human' speaks beside another user, so it may be a person who took over from the bot. "
+                "Pass --staff-role human, --agent-role human or --user-role human"
+            )
+        if "agent" in unflagged and names & _MACHINES:
+            self._origin.note(
+                "Some dialogues have both a bot and an 'agent', and the turns of both are actions. "
+                "If 'agent' is a person who takes over, pass --staff-role agent."
+            )

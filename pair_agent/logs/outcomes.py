@@ -5,12 +5,12 @@ from typing import Any
 
 from pair_agent.errors import PairError
 from pair_agent.logs import names
-from pair_agent.logs.audit import Audit
 from pair_agent.logs.containers import origin_of, scan_file
 from pair_agent.logs.layout import id_key
+from pair_agent.logs.names import with_nested_fields
 from pair_agent.logs.options import LogOptions
-from pair_agent.logs.records import Bad, Origin, Record, UnclearError
-from pair_agent.logs.values import identifier, lifted, listed, missing, number, scalar, shown
+from pair_agent.logs.records import BadRecord, Origin, ReadReport, Record
+from pair_agent.logs.values import AmbiguousError, identifier, listed, missing, number, scalar, shown
 
 _GOOD = ("true", "t", "yes", "y", "success", "successful", "succeeded", "resolved", "solved", "pass", "passed", "good")
 _BAD = ("false", "f", "no", "n", "failure", "unsuccessful", "failed", "unresolved", "unsolved", "fail", "bad")
@@ -25,10 +25,10 @@ _GOOD_SHARE = 0.8
 
 
 class Outcomes:
-    """Reads each record's outcome, and joins the outcome file's."""
+    """This reads each record's outcome, and joins the outcome file's."""
 
-    def __init__(self, options: LogOptions, audit: Audit) -> None:
-        self._options, self._audit = options, audit
+    def __init__(self, options: LogOptions, report: ReadReport) -> None:
+        self._options, self._report = options, report
         self._labels = dict(map(_mapping, options.outcome_map))
         self._joined: dict[str, float | None] = {}
         self._faulty: set[str] = set()
@@ -41,7 +41,7 @@ class Outcomes:
             self._read_file(origin_of(options.outcome_file, options))
 
     def of(self, record: Record, keys: tuple[str, ...], origin: Origin) -> float | None:
-        """The record's outcome. Of the fields in `keys`, only one may ever be filled in a source."""
+        """Return the record's outcome. Of the fields in `keys`, only one may ever be filled in a source."""
         outcome = None
         for key in keys:
             value = record[key]
@@ -49,7 +49,7 @@ class Outcomes:
                 continue
             known = origin.fields.setdefault("outcome", key)
             if known != key and names.fold(known) != names.fold(key):
-                raise UnclearError(
+                raise AmbiguousError(
                     f"both {shown(known)} and {shown(key)} may be the outcome. Choose one with --outcome-field"
                 )
             outcome = self._read(value, origin)
@@ -88,7 +88,7 @@ class Outcomes:
         rating = _RATING.fullmatch(value[:100])
         try:
             worth = number(rating["value"] if rating else value, origin.decimal_mark)
-        except UnclearError:
+        except AmbiguousError:
             raise
         except PairError:
             raise PairError(
@@ -100,17 +100,17 @@ class Outcomes:
     def _read_file(self, origin: Origin) -> None:
         options = self._options
         paths = [path for path in (options.outcome_field, options.outcome_id_field) if path and "." in path]
-        self._audit.origins.append(origin)
+        self._report.origins.append(origin)
         origin.forms.add("outcome")
         columns: tuple[str, ...] | None = None
         for where, record in scan_file(
             options.outcome_file or "", origin, options.model_copy(update={"sheet": options.outcome_sheet})
         ):
-            self._audit.records += 1
-            if isinstance(record, Bad):
-                self._audit.reject(where, PairError(record.reason))
+            self._report.records += 1
+            if isinstance(record, BadRecord):
+                self._report.reject(where, PairError(record.reason))
                 continue
-            record, name = lifted(record, paths), ""
+            record, name = with_nested_fields(record, paths), ""
             try:
                 if columns != tuple(record):
                     columns, (key, keys) = tuple(record), self._columns(record, origin)
@@ -121,7 +121,7 @@ class Outcomes:
                     raise PairError(f"conflicting outcomes for the id {shown(name)}: {earlier:g} and {outcome:g}")
                 self._joined[name] = earlier if outcome is None else outcome
             except PairError as error:
-                self._audit.reject(where, error)
+                self._report.reject(where, error)
                 self._faulty.add(name)
         if "outcome" not in origin.fields:
             raise PairError(
@@ -136,12 +136,12 @@ class Outcomes:
             key = names.first(record, (), options.id_field) or id_key(record, None, "dialogue")
             key = key or names.first(record, names.ROW_ID)
         if key is None:
-            raise UnclearError(f"no id among {listed(record)}. Name its column with --outcome-id-field")
+            raise AmbiguousError(f"no id among {listed(record)}. Name its column with --outcome-id-field")
         origin.fields["id"] = key
         return key, names.find(record, names.OUTCOME, options.outcome_field)
 
     def join(self, name: str, own: float | None) -> float | None:
-        """The outcome of the dialogue with this id, given the one in its own record."""
+        """Return the outcome of the dialogue with this id, given the one in its own record."""
         if name not in self._joined:
             self._wanted += [name][: 3 - len(self._wanted)]
             return own
@@ -161,7 +161,7 @@ class Outcomes:
                 f"{listed(self._wanted)}. Name the two id columns with --id-field and --outcome-id-field."
             )
         if unused := [name for name in self._joined if name not in self._used]:
-            self._audit.notes.append(
+            self._report.notes.append(
                 f"Ids in the outcome file that match no dialogue: {len(unused):,} ({listed(unused, 3)})."
             )
 

@@ -1,35 +1,38 @@
-"""What passes between the readers of files and the readers of dialogues."""
+"""Records as the readers of files yield them, and the report of what a reading saw and left out."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from pair_agent.errors import PairError
+import orjson
+
+from pair_agent.errors import DiskFullError, PairError
+from pair_agent.files import all_records, atomic, check_replaceable
+from pair_agent.logs.options import LogOptions
+from pair_agent.logs.values import AmbiguousError, printable
 
 Record = dict[str, Any]
 Item = TypeVar("Item")
 
 
-class UnclearError(PairError):
-    """A source can be read in more than one way. A flag settles it; skipping records would only hide it."""
-
-
-class Bad(NamedTuple):
-    """Stands for a record that could not be read."""
+class BadRecord(NamedTuple):
+    """This stands for a record that could not be read."""
 
     reason: str
     part: Record | None = None
     """The cells of a broken row, which may still say to which dialogue it belongs."""
 
 
-Scan = Iterator[tuple[str, Any]]
-"""Each record, or a `Bad`, with where it is: "chats.jsonl, line 12"."""
+RecordStream = Iterator[tuple[str, Any]]
+"""Each record, or a `BadRecord`, with where it is: "chats.jsonl, line 12"."""
 
 
 @dataclass
 class Origin:
-    """One file or dataset, and what reading it has shown so far."""
+    """An origin is one file or dataset, and what reading it has shown so far."""
 
     name: str
     container: str = "Python objects"
@@ -53,6 +56,65 @@ class Origin:
 
 
 def peek(items: Iterator[Item], count: int = 1) -> tuple[list[Item], Iterator[Item]]:
-    """The first `count` items, and an iterator that still yields all of them."""
+    """Return the first `count` items, and an iterator that still yields all of them."""
     first = list(islice(items, count))
     return first, chain(first, items)
+
+
+_MOST_BAD_RECORDS = 100_000
+
+
+class SkippedRecord(NamedTuple):
+    where: str
+    reason: str
+    bad: bool
+    """False for a sound record that has nothing to learn from, which never stops a run."""
+
+
+def _lists_skipped(path: Path) -> bool:
+    return all_records(path, lambda record: record.keys() == {"where", "reason"})
+
+
+class ReadReport:
+    """The report of one reading decides whether a bad record stops it, and collects what to tell the user."""
+
+    def __init__(self, options: LogOptions, keep_going: bool = False) -> None:
+        self._options = options
+        self._keep_going = keep_going or options.skip_bad
+        self.origins: list[Origin] = []
+        self.left_out: list[SkippedRecord] = []
+        self.notes: list[str] = []
+        self.records = 0
+        self.bad = 0
+
+    def reject(self, where: str, error: PairError) -> None:
+        """Stop at a bad record, or list it."""
+        if isinstance(error, DiskFullError):
+            raise error
+        if isinstance(error, AmbiguousError):
+            raise PairError(f"{where}: {error}.") from None
+        if not self._keep_going:
+            raise PairError(f"{where}: {error}. To leave bad records out, pass --skip-bad.") from None
+        self.left_out.append(SkippedRecord(where, str(error), bad=True))
+        self.bad += 1
+        if self.bad > _MOST_BAD_RECORDS and self.bad > 0.9 * self.records:
+            raise PairError(f"Gave up after {_MOST_BAD_RECORDS:,} bad records. The last: {where}: {error}.") from None
+
+    def ignore(self, where: str, reason: str) -> None:
+        self.left_out.append(SkippedRecord(where, reason, bad=False))
+
+    def finish(self) -> list[str]:
+        """Write the list of skipped records, if asked to skip, and return what a command should tell its user."""
+        notes = [*dict.fromkeys(note for origin in self.origins for note in origin.notes), *self.notes]
+        harmless = Counter(entry.reason for entry in self.left_out if not entry.bad)
+        notes += [
+            f"Left out {count:,} where {reason}; `pair inspect` lists them." for reason, count in harmless.items()
+        ]
+        if self.bad and self._options.skip_bad:
+            check_replaceable(self._options.skipped_file, "a list of skipped records", _lists_skipped, overwrite=None)
+            with atomic(self._options.skipped_file) as draft, draft.open("wb") as file:
+                for where, reason, _ in self.left_out:
+                    file.write(orjson.dumps({"where": where, "reason": printable(reason)}) + b"\n")
+            path = printable(str(self._options.skipped_file))
+            notes.append(f"Skipped {self.bad:,} bad record{'s' * (self.bad != 1)}, listed in {path}.")
+        return notes

@@ -1,56 +1,50 @@
 """Tables with one row for each message, gathered into dialogues. Rows may come in any order and from several files."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import Any
 
 import orjson
 
-from pair_agent.dialogue import Dialogue, link_results
+from pair_agent.dialogue import Dialogue, Role, link_results
 from pair_agent.errors import PairError
-from pair_agent.logs import limits
-from pair_agent.logs.audit import Audit
+from pair_agent.logs import names
+from pair_agent.logs.corpus import Spool, pack, unpack
+from pair_agent.logs.layout import Layout, read_exchange, with_labels, with_rewards
 from pair_agent.logs.messages import MessageReader
 from pair_agent.logs.options import LogOptions
-from pair_agent.logs.records import UnclearError
-from pair_agent.logs.spool import Spool, unpack
-from pair_agent.logs.times import Moment, in_seconds
-from pair_agent.logs.values import listed, shown
+from pair_agent.logs.ordering import Row, Timestamp, joined, order_rows, read_timestamp
+from pair_agent.logs.outcomes import Outcomes
+from pair_agent.logs.records import ReadReport, Record
+from pair_agent.logs.values import AmbiguousError, check_dialogue, identifier, is_blank, listed, number, shown
+
+_CACHE_SIZE = 4096
+_LABELLED_TURN = re.compile(r"[A-Za-z#][A-Za-z_ #-]{0,20}(\d{1,15})")
+_ORDER_LIKE = re.compile(r"time|date|turn|seq|index", re.IGNORECASE)
+
 
 _BUCKETS = 256
 _HELD_BYTES = 4_000_000
 
 
-class Row(NamedTuple):
-    where: str
-    source: int
-    label: str
-    messages: list[Any]
-    """Packed. Empty for a row that only reports the outcome, and for an ignored role."""
-    outcome: float | None
-    group: str
-    turn: float | None
-    moment: Moment | str | None
-    """A text says why the time could not be read, which matters only if the order rests on it."""
-    call_ids: list[tuple[int, list[str]]]
-
-
 @dataclass(slots=True)
-class _Tally:
+class _DialogueStats:
     number: int
     position: int
     messages: int = 0
     size: int = 0
-    spoiled: bool = False
+    discarded: bool = False
 
 
-class RowGatherer:
+class RowBuffer:
     """Rows go to disk in buckets by dialogue, and come back one bucket at a time."""
 
-    def __init__(self, options: LogOptions, audit: Audit) -> None:
-        self._options, self._audit = options, audit
-        self._tallies: dict[str | int, _Tally] = {}
+    def __init__(self, options: LogOptions, report: ReadReport) -> None:
+        self._options, self._report = options, report
+        self._stats: dict[str | int, _DialogueStats] = {}
         self._spool = Spool()
         self._held: dict[int, list[bytes]] = defaultdict(list)
         self._held_bytes = 0
@@ -58,25 +52,25 @@ class RowGatherer:
 
     def add(self, key: str | int, position: int, row: tuple[Any, ...]) -> None:
         """Keep the fields of a `Row`. The key is the dialogue's id, or a number where it has none."""
-        tally = self._tallies.get(key) or self._open(key, position)
-        if tally.spoiled:
+        stats = self._stats.get(key) or self._open(key, position)
+        if stats.discarded:
             return
-        data = orjson.dumps((tally.number, *row), default=tuple)  # at once, so that no objects pile up in memory
-        tally.messages += len(row[3]) or 1
-        tally.size += len(data)
-        limits.check_dialogue(tally.messages, tally.size >> 3)  # no character takes more than eight bytes
-        self._held[tally.number % _BUCKETS].append(data)
+        data = orjson.dumps((stats.number, *row), default=tuple)  # at once, so that no objects pile up in memory
+        stats.messages += len(row[3]) or 1
+        stats.size += len(data)
+        check_dialogue(stats.messages, stats.size >> 3)  # no character takes more than eight bytes
+        self._held[stats.number % _BUCKETS].append(data)
         self._held_bytes += len(data)
         if self._held_bytes > _HELD_BYTES:
             self._flush()
 
-    def spoil(self, key: str | int, position: int) -> None:
+    def discard(self, key: str | int, position: int) -> None:
         """Drop the whole dialogue of a bad row: with a message missing, its prefixes would be false."""
-        (self._tallies.get(key) or self._open(key, position)).spoiled = True
+        (self._stats.get(key) or self._open(key, position)).discarded = True
 
-    def _open(self, key: str | int, position: int) -> _Tally:
-        tally = self._tallies[key] = _Tally(len(self._tallies), position)
-        return tally
+    def _open(self, key: str | int, position: int) -> _DialogueStats:
+        stats = self._stats[key] = _DialogueStats(len(self._stats), position)
+        return stats
 
     def _flush(self) -> None:
         for bucket, rows in self._held.items():
@@ -87,27 +81,27 @@ class RowGatherer:
     def finish(self, readers: list[MessageReader], keep: Callable[[Dialogue, str, int, int], None]) -> None:
         """Call `keep(dialogue, where, position, source)` for each sound dialogue."""
         self._flush()
-        tallies = list(self._tallies.items())
-        if len(tallies) > 1 and all(tally.messages == 1 and not tally.spoiled for _, tally in tallies):
+        all_stats = list(self._stats.items())
+        if len(all_stats) > 1 and all(stats.messages == 1 and not stats.discarded for _, stats in all_stats):
             raise PairError(
                 f"Every row has an id of its own ({listed(self._tallies, 3)}), so no dialogue has two messages. "
                 "Name the column that identifies the dialogue with --id-field, or pass --file-is-dialogue."
             )
         joined = 0
-        for number, rows in self._by_dialogue():
-            key, tally = tallies[number]
-            if tally.spoiled:
+        for index, rows in self._by_dialogue():
+            key, stats = all_stats[index]
+            if stats.discarded:
                 continue
             for part in _parts(rows):
                 joined += part[0].source != part[-1].source
                 name = key if isinstance(key, str) else ""
                 where = part[0].where + (f" (dialogue {shown(name)})" if name else "")
                 try:
-                    keep(self._dialogue(name, part, readers), where, tally.position, part[0].source)
+                    keep(self._dialogue(name, part, readers), where, stats.position, part[0].source)
                 except PairError as error:
-                    self._audit.reject(where, error)
+                    self._report.reject(where, error)
         if joined:
-            self._audit.notes.append(f"Dialogues whose rows are in several files and were joined by id: {joined:,}.")
+            self._report.notes.append(f"Dialogues whose rows are in several files and were joined by id: {joined:,}.")
 
     def _by_dialogue(self) -> Iterator[tuple[int, list[Row]]]:
         for _, blocks in sorted(self._blocks.items()):
@@ -119,7 +113,7 @@ class RowGatherer:
 
     def _dialogue(self, name: str, rows: list[Row], readers: list[MessageReader]) -> Dialogue:
         reader = readers[rows[0].source]
-        reader.roles.check_cast({row.label for row in rows})
+        reader.roles.check_takeover({row.label for row in rows})
         outcomes = {row.outcome: row.where for row in reversed(rows) if row.outcome is not None}
         if len(outcomes) > 1:
             (one, here), (other, there) = list(outcomes.items())[:2]
@@ -133,7 +127,7 @@ class RowGatherer:
         rows = [row for row in rows if row.messages]
         if len(rows) > 1 and not self._options.keep_row_order:
             flag = self._options.date_order
-            rows = _ordered(rows, {flag} if flag else reader.origin.date_orders)
+            rows = order_rows(rows, {flag} if flag else reader.origin.date_orders)
         packed: list[Any] = []
         call_ids = {}
         for row in rows:
@@ -143,7 +137,7 @@ class RowGatherer:
         messages = list(unpack(packed))
         if call_ids:
             link_results(messages, call_ids)
-        limits.check_dialogue(len(messages), sum([len(message.content) for message in messages]))
+        check_dialogue(len(messages), sum([len(message.content) for message in messages]))
         return Dialogue(name, tuple(messages), next(iter(outcomes), None), groups[0] if groups else None)
 
 
@@ -161,39 +155,119 @@ def _parts(rows: list[Row]) -> list[list[Row]]:
             merged.append(row)
             if row.turn is not None:
                 turn_sources[row.turn].add(row.source)
-    ordered = all(row.turn is not None or row.moment is not None for row in rows if row.messages)
+    ordered = all(row.turn is not None or row.timestamp is not None for row in rows if row.messages)
     clash = any(len(sources) > 1 for sources in turn_sources.values())
     return [merged] if ordered and not clash else list(by_source.values())
 
 
-def _ordered(rows: list[Row], date_orders: set[str]) -> list[Row]:
-    """By turn, then by time, then as in the file."""
-    turns = [row.turn for row in rows if row.turn is not None]
-    moments = [row.moment for row in rows if row.moment and not isinstance(row.moment, str)]
-    numbered, timed = len(turns) == len(rows), len(moments) == len(rows)
-    if not numbered and not timed:
-        for row in rows:
-            if isinstance(row.moment, str):
-                raise PairError(row.moment if row is rows[0] else f"{row.where}: {row.moment}")
-        if not _rising(turns) or not _rising([moment[0] for moment in moments]):
-            gap = next(row for row in rows if (row.turn if turns else row.moment) is None)
-            raise PairError(
-                f"the rows are out of order, and {gap.where} has no {'turn' if turns else 'time'} to place it by. "
-                "Fill it in, or pass --keep-row-order"
+class RowReader:
+    """A row reader reads rows with equal keys.
+
+    A table repeats its ids, roles, outcomes and turns, so each is worked out once.
+    """
+
+    def __init__(
+        self, layout: Layout, reader: MessageReader, outcomes: Outcomes, options: LogOptions, source: int
+    ) -> None:
+        self._layout, self._reader, self._source = layout, reader, source
+        self._origin = origin = reader.origin
+        self._whole_file = options.file_is_dialogue or (layout.only_a_message and "id" not in origin.fields)
+        self._turn_key = None if options.keep_row_order else layout.turn
+        self._time_keys = () if options.keep_row_order else layout.times
+        cache: Callable[..., Any] = lru_cache(_CACHE_SIZE) if origin.only_text else _cached
+        self._name = cache(identifier)
+        self._turn = cache(partial(_turn, decimal_mark=origin.decimal_mark))
+        self._outcome = cache(lambda key, value: outcomes.of({key: value}, (key,), origin))
+        if not (layout.turn or layout.times or options.keep_row_order) and (
+            likely := [column for column in map(str, origin.columns) if _ORDER_LIKE.search(column)]
+        ):
+            origin.note(
+                f"Rows were taken in the file's order. If {listed(likely, 3)} should order them, pass --time-field "
+                "or --turn-field."
             )
-        return rows
-    keys: list[Any] = turns if numbered else [0.0] * len(rows)
-    if timed and len(set(keys)) < len(rows):
-        seconds = in_seconds(moments, keys, date_orders)
-        keys = list(zip(turns, seconds, strict=True)) if numbered else seconds
-    if _rising(keys):
-        return rows
-    if _rising(keys[::-1]):  # newest first, which also reverses rows that share a time
-        return rows[::-1]
-    if numbered and not timed and len({(row.turn, row.label) for row in rows}) <= len(rows) / 2:
-        raise UnclearError("the turn numbers start over, so this id stands for several dialogues. Choose an --id-field")
-    return [rows[index] for index in sorted(range(len(rows)), key=keys.__getitem__)]
+        self._plain_roles: dict[str, Role] = {}
+        """The labels that have led to one message of plain text, in rows that can hold nothing more."""
+
+    def add(self, where: str, record: Record, position: int, rows: RowBuffer, fault: str | None) -> None:
+        layout = self._layout
+        key = self._source if self._whole_file else self._key(record)
+        if fault:
+            raise PairError(fault)
+        label, text = record[layout.body[0]], record[layout.body[-1]]
+        if type(label) is str and type(text) is str and label in self._plain_roles:
+            messages: Sequence[Any] = (self._reader.spoken(self._plain_roles[label], text)[:2],)
+            call_ids = []
+        else:
+            self._reader.call_ids = {}
+            label, messages = self._messages(record)
+            call_ids = list(self._reader.call_ids.items())
+        outcome = None
+        for column in layout.outcomes:
+            outcome = found if (found := self._outcome(column, record[column])) is not None else outcome
+        group = self._name(record[layout.group]) if layout.group else ""
+        turn = self._turn(record[self._turn_key]) if self._turn_key else None
+        timestamp = self._timestamp(record) if self._time_keys else None
+        rows.add(key, position, (where, self._source, label, messages, outcome, group, turn, timestamp, call_ids))
+
+    def completed(self, record: Record) -> Record:
+        """An event such as `{"chat_id": 1, "resolved": true}` is a row whose role and text are empty."""
+        layout = self._layout
+        is_event = layout.id in record and record.keys().isdisjoint(layout.body)
+        return record | dict.fromkeys(layout.body) if is_event and not names.find(record, names.MESSAGES) else record
+
+    def owner(self, bad: Any) -> str | int | None:
+        """Return the key of the dialogue that a bad record belongs to, if that can be told."""
+        try:
+            return self._source if self._whole_file else self._key(bad)
+        except (PairError, KeyError, TypeError):
+            return None
+
+    def _key(self, record: Record) -> str:
+        if self._layout.id is None:
+            raise AmbiguousError(
+                f"each record is one message, but none of {listed(record)} is known to identify its dialogue. "
+                "Name that column with --id-field, or pass --file-is-dialogue"
+            )
+        if not (name := self._name(record[self._layout.id])):
+            raise PairError(f"the id {shown(self._layout.id)} is empty, so the row belongs to no dialogue. Fill it in")
+        return name
+
+    def _messages(self, record: Record) -> tuple[str, list[Any]]:
+        layout, reader = self._layout, self._reader
+        if is_blank(record[layout.body[0]]) and is_blank(record[layout.body[-1]]):  # it only reports on the dialogue
+            return "", []
+        if layout.form == "exchange":
+            messages = with_rewards(read_exchange(record, layout, reader), record, layout, self._origin)
+            return "", pack(with_labels(messages, record, reader))
+        label, messages = reader.row(record)
+        if reader.was_plain and messages:
+            self._plain_roles[label] = messages[0].role
+        return label, pack(messages)
+
+    def _timestamp(self, record: Record) -> Timestamp | str | None:
+        keys = self._time_keys
+        try:
+            value = record[keys[0]] if len(keys) == 1 else joined(record[keys[0]], record[keys[1]])
+            return read_timestamp(value, self._origin.date_orders)
+        except PairError as error:
+            return str(error)
 
 
-def _rising(keys: list[Any]) -> bool:
-    return keys == sorted(keys)
+def _turn(value: Any, decimal_mark: str | None) -> float | None:
+    try:
+        labelled = _LABELLED_TURN.fullmatch(value) if isinstance(value, str) else None
+        return number(labelled[1] if labelled else value, decimal_mark)
+    except PairError as error:
+        raise type(error)(f"the turn {error}. Choose a --turn-field, or pass --keep-row-order") from None
+
+
+def _cached(read: Callable[..., Any]) -> Callable[..., Any]:
+    cached = lru_cache(_CACHE_SIZE, typed=True)(read)
+
+    def call(*cells: Any) -> Any:
+        try:
+            return cached(*cells)
+        except TypeError:  # a list or an object cannot be a key
+            return read(*cells)
+
+    return call

@@ -12,17 +12,17 @@ from pair_agent.dialogue import Dialogue
 from pair_agent.errors import PairError
 from pair_agent.logs.containers import SUFFIXES, origin_of, scan_file, suffix_of
 from pair_agent.logs.options import SKIPPED_FILE, LogOptions
-from pair_agent.logs.records import Bad, Origin, Scan
+from pair_agent.logs.records import BadRecord, Origin, RecordStream
 from pair_agent.logs.store import is_store
 from pair_agent.logs.values import listed, printable, shown
 
-Source = tuple[Origin, Scan]
+Source = tuple[Origin, RecordStream]
 _HUB_NAME = re.compile(r"(?P<scheme>hf://(?:datasets/)?)?(?P<name>(?P<owner>[A-Za-z0-9][\w.-]*)/\w[\w.-]*)")
 _NOT_LOGS = ("readme", "license", "licence", "notice")
 
 
 def open_sources(sources: Any, options: LogOptions, notes: list[str]) -> Iterator[Source]:
-    """Each file or dataset in turn, opened only when its turn comes. A file that is named twice is read once."""
+    """Yield each file or dataset in turn, opened only when its turn comes. A file that is named twice is read once."""
     several = isinstance(sources, list | tuple) and not any(map(_is_record, sources[:1]))
     seen: set[Path] = set()
     for source in sources if several else [sources]:
@@ -62,17 +62,17 @@ def _is_saved_dataset(path: Path) -> bool:
 
 
 def _expand(name: str, options: LogOptions, notes: list[str]) -> list[Path | str]:
-    """The paths that a name stands for, or the name of a Hub dataset."""
+    """Return the paths that a name stands for, or the name of a Hub dataset."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path.expanduser raises on an unknown user
     exists = bool(name) and os.path.exists(path)  # noqa: PTH110 - Path.exists raises on a name that is too long
     if name == "-" or (exists and (not path.is_dir() or _is_saved_dataset(path))):
         return [path]
     if not exists and not glob.has_magic(name):
         hub = _HUB_NAME.fullmatch(name)
-        if hub and (
-            hub["scheme"] or not (suffix_of(name) in (*SUFFIXES, ".sqlite", ".db") or Path(hub["owner"]).exists())
-        ):
-            return [hub["name"]]
+        if hub:
+            is_mistyped_path = suffix_of(name) in (*SUFFIXES, ".sqlite", ".db") or Path(hub["owner"]).exists()
+            if hub["scheme"] or not is_mistyped_path:
+                return [hub["name"]]
         raise PairError(f"There is no file or folder {shown(name) if len(name) > 500 else printable(name)}.")
     matches = [path] if exists else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     files = [file for match in matches for file in (_files_in(match) if match.is_dir() else [match])]
@@ -120,12 +120,15 @@ def _from_python(source: Any, name: str, options: LogOptions) -> Iterator[Source
     if _is_record(source):
         source = [source]
     elif hasattr(source, "with_format") and hasattr(source, "features"):
-        origin.container, origin.padded, source = "dataset", True, _dataset_rows(source, name)
+        origin.container, origin.padded = "dataset", True
+        source = _dataset_rows(source, name)
     elif hasattr(source, "itertuples"):
-        origin.container, source = "DataFrame", source.astype(object).where(source.notna(), None).to_dict("records")
+        origin.container = "DataFrame"
+        source = source.astype(object).where(source.notna(), None).to_dict("records")
     elif isinstance(source, bytes) or not isinstance(source, Iterable):
         raise PairError(f"Logs must be a path, a dataset or an iterable of records, not {shown(source)}.")
-    yield origin, ((f"{name}, record {number}", _checked(item)) for number, item in enumerate(source, 1))
+    records = ((f"{name}, record {number}", _checked(item)) for number, item in enumerate(source, 1))
+    yield origin, records
 
 
 def _dataset_rows(dataset: Any, name: str) -> Iterator[Any]:
@@ -140,4 +143,4 @@ def _checked(item: Any) -> Any:
         return item
     if isinstance(item, Mapping):
         return dict(item)
-    return {"messages": item} if isinstance(item, list) else Bad(f"expected a dict, found {shown(item)}")
+    return {"messages": item} if isinstance(item, list) else BadRecord(f"expected a dict, found {shown(item)}")

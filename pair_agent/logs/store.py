@@ -11,9 +11,9 @@ import orjson
 
 from pair_agent.dialogue import Dialogue, Message
 from pair_agent.errors import PairError
-from pair_agent.logs import limits
 from pair_agent.logs.history import continued
 from pair_agent.logs.messages import parse_messages, to_openai
+from pair_agent.logs.values import check_dialogue
 
 Arm = Literal["reranked", "held_out"]
 
@@ -137,7 +137,7 @@ def _continue(database: sqlite3.Connection, name: str, history: Sequence[Message
         if messages + replies != known:
             _set_aside_if_rated(database, name)
     text = orjson.dumps([to_openai(message) for message in messages + replies]).decode()
-    limits.check_dialogue(len(messages) + len(replies), len(text))
+    check_dialogue(len(messages) + len(replies), len(text))
     database.execute("UPDATE conversations SET messages = ? WHERE id = ?", (text, name))
 
 

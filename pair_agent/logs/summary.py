@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 
 from pair_agent.dialogue import Dialogue, failed_calls, render_message
-from pair_agent.logs.audit import Audit
-from pair_agent.logs.corpus import Logs
+from pair_agent.logs.corpus import SPLITS, Logs
 from pair_agent.logs.load import read_logs, why_empty
 from pair_agent.logs.options import DEFAULTS, LogOptions
-from pair_agent.logs.records import Origin
-from pair_agent.logs.splits import SPLITS
+from pair_agent.logs.records import Origin, ReadReport
 from pair_agent.logs.values import printable
 
 Summary = dict[str, Any]
@@ -28,22 +26,22 @@ _EXAMPLE_MESSAGES, _EXAMPLE_CHARACTERS = 40, 300
 
 def summarise(sources: Any, options: LogOptions = DEFAULTS, example: str | None = None) -> Summary:
     """Read the logs to their end, past any bad record. `error` says what would stop another command."""
-    audit = Audit(options, keep_going=True)
-    logs = read_logs(sources, options, audit)
-    summary: Summary = {"sources": _sources(audit.origins), "records": audit.records, "dialogues": len(logs or ())}
+    report = ReadReport(options, keep_going=True)
+    logs = read_logs(sources, options, report)
+    summary: Summary = {"sources": _sources(report.origins), "records": report.records, "dialogues": len(logs or ())}
     error = None
     if logs is None:
-        error = why_empty(audit)
+        error = why_empty(report)
     else:
         summary |= _contents(logs)
         if example is None or example in logs.ids:
             summary["example"] = _example(logs[logs.ids.index(example) if example else 0])
         else:
             error = f"No dialogue has the id {example!r}."
-    if audit.bad and not options.skip_bad:
-        error = error or f"Bad records: {audit.bad:,}. They stop a run unless you pass --skip-bad."
-    left_out = [entry._asdict() for entry in audit.left_out]
-    return summary | {"notes": audit.finish(), "left_out": left_out, "error": error}
+    if report.bad and not options.skip_bad:
+        error = error or f"Bad records: {report.bad:,}. They stop a run unless you pass --skip-bad."
+    left_out = [entry._asdict() for entry in report.left_out]
+    return summary | {"notes": report.finish(), "left_out": left_out, "error": error}
 
 
 def _sources(origins: list[Origin]) -> list[Summary]:
@@ -111,7 +109,7 @@ def _example(dialogue: Dialogue) -> Summary:
 
 
 def describe(summary: Summary) -> str:
-    """The summary as text. Nothing from the logs can act on a terminal, or pass for a line of the report."""
+    """Return the summary as text. Nothing from the logs can act on a terminal, or pass for a line of the report."""
     return "\n".join(printable(line).replace("\n", r"\n") for line in _lines(summary))
 
 

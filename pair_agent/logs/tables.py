@@ -10,11 +10,21 @@ from itertools import chain, islice
 from typing import IO, Any, TextIO
 
 from pair_agent.errors import PairError
-from pair_agent.logs import limits, names
+from pair_agent.logs import names
 from pair_agent.logs.options import LogOptions
-from pair_agent.logs.records import Bad, Origin, Scan, peek
-from pair_agent.logs.streams import check_decoded
-from pair_agent.logs.values import blank, listed, printable, shown
+from pair_agent.logs.records import BadRecord, Origin, RecordStream, peek
+from pair_agent.logs.values import (
+    EXPANDS,
+    EXPANSION,
+    RECORD_CHARACTERS,
+    SMALL_BYTES,
+    TOO_LONG,
+    check_decoded,
+    is_blank,
+    listed,
+    printable,
+    shown,
+)
 
 HEADER_ROWS = 50
 """How far down a header is looked for."""
@@ -23,12 +33,15 @@ Rows = Iterator[tuple[int, Sequence[Any]]]
 
 
 def find_header(rows: Iterable[Sequence[Any]], options: LogOptions) -> tuple[int, int]:
-    """The index of the row that names the columns, and how many of its names are known. Rows above are a title."""
+    """Return the index of the row that names the columns, and how many of its names are known.
+
+    Rows above are a title.
+    """
     flags = [value for name, value in options if name.endswith("_field") and isinstance(value, str) and value]
     known = {names.fold(name) for name in (*names.COLUMNS, *flags, *(flag.split(".")[0] for flag in flags))}
     counts, widths = [], []
     for index, row in enumerate(rows):
-        cells = [str(cell)[:200] for cell in row[:1000] if not blank(cell)]
+        cells = [str(cell)[:200] for cell in row[:1000] if not is_blank(cell)]
         count = len(known & set(map(names.fold, cells)))
         if count > 2 or (count == 2 and len(cells) < 4):
             return index, count
@@ -46,12 +59,14 @@ def split_loosely(line: str) -> list[str]:
     return re.split(f"[{_DELIMITERS}]", line[:100_000])
 
 
-def scan_csv(text: TextIO, origin: Origin, options: LogOptions) -> Scan:
-    csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD_CHARACTERS))
-    lines = _lines(text)
+def scan_csv(text: TextIO, origin: Origin, options: LogOptions) -> RecordStream:
+    csv.field_size_limit(max(csv.field_size_limit(), RECORD_CHARACTERS))
+    lines = _text_lines(text)
     top: list[str] = []
-    while len(top) < HEADER_ROWS and sum(map(len, top)) < 1_000_000 and (line := next(lines, "")):
+    for line in islice(lines, HEADER_ROWS):
         top.append(line)
+        if sum(map(len, top)) >= 1_000_000:
+            break
     if not top:
         return
     split = (lambda line: line[:100_000].split(options.delimiter)) if options.delimiter else split_loosely
@@ -84,7 +99,7 @@ def scan_csv(text: TextIO, origin: Origin, options: LogOptions) -> Scan:
                 number = start + reader.line_num + 1
         except csv.Error as error:
             if "field limit" in str(error):
-                raise PairError(f"line {number}: {limits.TOO_LONG}") from None
+                raise PairError(f"line {number}: {TOO_LONG}") from None
             raise PairError(
                 f"line {number}: a quotation mark is not closed, or text follows the closing one. "
                 "If quotation marks in this file are ordinary text, pass --literal-quotes"
@@ -93,12 +108,12 @@ def scan_csv(text: TextIO, origin: Origin, options: LogOptions) -> Scan:
     yield from _records(rows(), f"{origin.name}, line")
 
 
-def _lines(text: TextIO) -> Iterator[str]:
+def _text_lines(text: TextIO) -> Iterator[str]:
     number = 0
-    while line := text.readline(limits.RECORD_CHARACTERS + 1):
+    while line := text.readline(RECORD_CHARACTERS + 1):
         number += 1
-        if len(line) > limits.RECORD_CHARACTERS:
-            raise PairError(f"line {number}: {limits.TOO_LONG}")
+        if len(line) > RECORD_CHARACTERS:
+            raise PairError(f"line {number}: {TOO_LONG}")
         if not line.isascii():
             try:
                 check_decoded(line)
@@ -108,10 +123,10 @@ def _lines(text: TextIO) -> Iterator[str]:
         yield line
 
 
-def _records(rows: Rows, place: str) -> Scan:
+def _records(rows: Rows, place: str) -> RecordStream:
     """Name each row's cells after the first row. Empty rows, and the header again in joined files, are passed over."""
     _, header = next(rows, (0, []))
-    columns = ["" if blank(cell) else str(cell).strip() for cell in header]
+    columns = ["" if is_blank(cell) else str(cell).strip() for cell in header]
     while columns and not columns[-1]:
         columns.pop()
     seen: set[str] = set()
@@ -122,17 +137,17 @@ def _records(rows: Rows, place: str) -> Scan:
         seen.add(column)
     width = len(columns)
     for number, row in rows:
-        if not row or row == header or (blank(row[0]) and all(map(blank, row))):
+        if not row or row == header or (is_blank(row[0]) and all(map(is_blank, row))):
             continue
         record = dict(zip(columns, row if len(row) >= width else [*row, *[None] * width]))  # noqa: B905 - slower
-        if len(row) > width and not all(map(blank, row[width:])):
+        if len(row) > width and not all(map(is_blank, row[width:])):
             reason = f"the row has more cells than the header's {width}. Put text that holds the delimiter in quotes"
-            yield f"{place} {number}", Bad(reason, record)
+            yield f"{place} {number}", BadRecord(reason, record)
         else:
             yield f"{place} {number}", record
 
 
-def scan_workbook(file: IO[bytes], origin: Origin, options: LogOptions) -> Scan:
+def scan_workbook(file: IO[bytes], origin: Origin, options: LogOptions) -> RecordStream:
     import openpyxl
 
     origin.container = "xlsx"
@@ -141,8 +156,8 @@ def scan_workbook(file: IO[bytes], origin: Origin, options: LogOptions) -> Scan:
     if not any(part.filename.startswith("xl/") for part in parts):
         raise PairError("it is a zip archive and not an xlsx workbook. Unpack it, or save the table as xlsx or CSV")
     size = sum(part.file_size for part in parts)
-    if size > 4 * limits.SMALL_BYTES and size > limits.EXPANSION * sum(part.compress_size for part in parts):
-        raise PairError(limits.EXPANDS)
+    if size > 4 * SMALL_BYTES and size > EXPANSION * sum(part.compress_size for part in parts):
+        raise PairError(EXPANDS)
     with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no data
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
     sheets = {sheet.title: peek(_sheet_rows(sheet), HEADER_ROWS) for sheet in book.worksheets}
@@ -174,7 +189,7 @@ def _sheet_rows(sheet: Any) -> Rows:
             yield number, [cell.replace("_x000D_", "\r") if isinstance(cell, str) else cell for cell in row]
 
 
-def scan_parquet(file: IO[bytes], origin: Origin) -> Scan:
+def scan_parquet(file: IO[bytes], origin: Origin) -> RecordStream:
     import pyarrow.parquet as pq
 
     origin.container, origin.padded = "Parquet", True
@@ -184,11 +199,11 @@ def scan_parquet(file: IO[bytes], origin: Origin) -> Scan:
     number = 0
     for index in range(table.num_row_groups):
         group = table.metadata.row_group(index)
-        if group.total_byte_size > 4 * limits.RECORD_CHARACTERS * max(group.num_rows, 1):
-            raise PairError(f"row {number + 1}: {limits.TOO_LONG}")
+        if group.total_byte_size > 4 * RECORD_CHARACTERS * max(group.num_rows, 1):
+            raise PairError(f"row {number + 1}: {TOO_LONG}")
         # A value that is stored once can stand for a huge text in every row, so batches are small, and single
         # rows where the data is packed unusually tightly.
-        rows = 1 if group.total_byte_size > max(limits.EXPANSION * packed, limits.SMALL_BYTES) else 64
+        rows = 1 if group.total_byte_size > max(EXPANSION * packed, SMALL_BYTES) else 64
         for batch in table.iter_batches(batch_size=rows, row_groups=[index], use_threads=False):
             for record in batch.to_pylist(maps_as_pydicts="lossy"):
                 number += 1

@@ -6,11 +6,11 @@ from itertools import islice, pairwise
 
 from pair_agent.dialogue import ROLES, parse_rendered
 from pair_agent.errors import PairError
-from pair_agent.logs import limits, names
+from pair_agent.logs import names
+from pair_agent.logs.names import Roles
 from pair_agent.logs.options import LogOptions
-from pair_agent.logs.records import Origin, Scan
-from pair_agent.logs.roles import Roles
-from pair_agent.logs.values import shown
+from pair_agent.logs.records import Origin, RecordStream
+from pair_agent.logs.values import DIALOGUE_MESSAGES, check_dialogue, shown
 
 RENDERED = re.compile(rf"\s*\[(?:{'|'.join(role.title() for role in ROLES)})\]:")
 _TAG = re.compile(r"(?<!\\)\[[A-Z][a-z]{3,5}\]:")
@@ -34,7 +34,7 @@ def opens_with_speaker(text: str, roles: Roles) -> bool:
 
 
 def split_turns(text: str, roles: Roles, origin: Origin) -> list[tuple[str, str]]:
-    """Each turn's speaker and text.
+    """Return each turn's speaker and text.
 
     A label counts only if it is written like the first one, and only at the start of a line unless the turns share
     lines. So `[Agent]:` or `agent:` in what a user typed stays text.
@@ -56,7 +56,7 @@ def split_turns(text: str, roles: Roles, origin: Origin) -> list[tuple[str, str]
             continue
         if roles.knows(label["name"]) or names.fold(label["name"]) in _PEOPLE:
             labels.append(label)
-            limits.check_dialogue(len(labels))
+            check_dialogue(len(labels))
         elif len(origin.notes) < 3 and label["name"].istitle():
             origin.note(
                 f"Transcript lines that start with {shown(label['name'] + ':')} were read as part of the message "
@@ -64,7 +64,7 @@ def split_turns(text: str, roles: Roles, origin: Origin) -> list[tuple[str, str]
             )
     if len({roles.of(label["name"]) for label in labels}) == 1:
         inline = (label for label in _INLINE_LABEL.finditer(text, opening.end()) if _alike(label, opening, roles))
-        labels = [opening, *islice(inline, limits.DIALOGUE_MESSAGES)]
+        labels = [opening, *islice(inline, DIALOGUE_MESSAGES)]
     ends = [label.start() for label in labels[1:]] + [len(text)]
     return [(label["name"], text[label.end() : end]) for label, end in zip(labels, ends, strict=True)]
 
@@ -84,9 +84,9 @@ def _without_title(text: str, roles: Roles, origin: Origin) -> str:
 
 
 def split_rendered(text: str) -> list[tuple[str, str]]:
-    """The turns of a prefix as `pair build` writes it."""
-    if text.count("]:") > limits.DIALOGUE_MESSAGES:
-        limits.check_dialogue(len(list(islice(_TAG.finditer(text), limits.DIALOGUE_MESSAGES + 1))))
+    """Return the turns of a prefix as `pair build` writes it."""
+    if text.count("]:") > DIALOGUE_MESSAGES:
+        check_dialogue(len(list(islice(_TAG.finditer(text), DIALOGUE_MESSAGES + 1))))
     return [(message.role, message.content) for message in parse_rendered(text)]
 
 
@@ -96,8 +96,8 @@ def _alike(label: re.Match[str], opening: re.Match[str], roles: Roles) -> bool:
     return same_style and (roles.knows(name) or names.fold(name) in _PEOPLE)
 
 
-def scan_text(text: str, origin: Origin, options: LogOptions) -> Scan:
-    """The dialogues of a text file. A last line such as `Resolved: yes` is a dialogue's outcome."""
+def scan_text(text: str, origin: Origin, options: LogOptions) -> RecordStream:
+    """Yield the dialogues of a text file. A last line such as `Resolved: yes` is a dialogue's outcome."""
     roles = Roles(options, origin)
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     line, counted = 1, 0
@@ -115,7 +115,7 @@ def scan_text(text: str, origin: Origin, options: LogOptions) -> Scan:
 
 
 def _cuts(text: str, roles: Roles, origin: Origin) -> list[tuple[int, int]]:
-    """The spans between dialogues: ruled lines, else blank lines, unless those part every turn."""
+    """Return the spans between dialogues: ruled lines, else blank lines, unless those part every turn."""
 
     def before_speakers(gap: re.Pattern[str]) -> Iterator[tuple[int, int]]:
         for match in gap.finditer(text):

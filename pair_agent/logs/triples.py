@@ -10,15 +10,13 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from pair_agent.dialogue import Dialogue, Message, ToolCall, answered_calls
 from pair_agent.errors import PairError
-from pair_agent.logs import limits, names
-from pair_agent.logs.corpus import LogsBuilder
+from pair_agent.logs import names
+from pair_agent.logs.corpus import SPLITS, LogsBuilder, Spool, pack, unpack
 from pair_agent.logs.layout import Layout
 from pair_agent.logs.messages import MessageReader, parse_candidate
 from pair_agent.logs.records import Record
-from pair_agent.logs.splits import SPLITS
-from pair_agent.logs.spool import Spool, pack, unpack
 from pair_agent.logs.transcripts import RENDERED, opens_with_speaker, split_rendered
-from pair_agent.logs.values import from_json, identifier, missing, number, scalar, shown, unpacked
+from pair_agent.logs.values import check_dialogue, from_json, identifier, missing, number, parse_cell, scalar, shown
 
 _SPLIT_NAMES = {name: name for name in SPLITS} | dict.fromkeys(("val", "valid", "dev", "eval"), "validation")
 _SPLIT_NAMES |= {"training": "train", "testing": "test"}
@@ -51,7 +49,7 @@ class TripleChainer:
         action = parse_candidate(action if isinstance(action, dict) else scalar(action))
         action = _with_calls(action)
         packed, pieces = self._read_prefix(prefix, reader)
-        limits.check_dialogue(len(packed) + 1)
+        check_dialogue(len(packed) + 1)
         name, group = (identifier(record[key]) if key else "" for key in (layout.id, layout.group))
         split = _read_split(record[layout.split] if layout.split else None)
         advantage = number(record[layout.advantage], reader.origin.decimal_mark) if layout.advantage else None
@@ -64,11 +62,11 @@ class TripleChainer:
         self._triples.append(_Triple(len(packed) + 1, key, advantage, labels, failed))
 
     def _read_prefix(self, prefix: Any, reader: MessageReader) -> tuple[list[Any], list[bytes]]:
-        """Packed messages and their bytes. Most prefixes extend the one before, and only the rest is parsed."""
+        """Return packed messages and their bytes. Most prefixes extend the one before, and only the rest is parsed."""
         last, packed, pieces = self._last
         rendered = isinstance(prefix, str) and RENDERED.match(prefix)
         if rendered and last and prefix.startswith(f"{last} [") and RENDERED.match(prefix, len(last)):
-            limits.check_dialogue(0, len(prefix))
+            check_dialogue(0, len(prefix))
             messages = _parse_prefix(prefix[len(last) + 1 :], reader)
         else:
             messages, packed, pieces = _parse_prefix(prefix, reader), [], []
@@ -93,7 +91,7 @@ class TripleChainer:
             builder.add(Dialogue(name, messages, None, group or None), where, min(taken.values()), split, ties)
 
     def _chain(self, index: int, waiting: dict[int, list[int]]) -> tuple[dict[int, int], list[int]]:
-        """The row that each action of this row's dialogue comes from, and hashes of the prefixes of those rows."""
+        """Return the row from which each action of this dialogue comes, and the hashes of those rows' prefixes."""
         _, name, group, split, packed = self._spool[index]
         running, text = xxh3_64(orjson.dumps((name, group, split))), xxh3_64()
         taken, prefixes, user_spoke = {}, [], False
@@ -124,7 +122,7 @@ def _parse_prefix(prefix: Any, reader: MessageReader) -> list[Message]:
     if isinstance(prefix, list | tuple):
         return reader.dialogue(prefix)
     text = scalar(prefix)
-    limits.check_dialogue(0, len(text))
+    check_dialogue(0, len(text))
     if not RENDERED.match(text) and (text.lstrip().startswith('[{"') or opens_with_speaker(text, reader.roles)):
         return reader.dialogue(text)
     return [_with_calls(reader.spoken(role, content)) for role, content in split_rendered(text)]  # type: ignore[arg-type]
@@ -147,7 +145,7 @@ def _with_calls(message: Message) -> Message:
 
 
 def _read_failed_calls(value: Any) -> list[int] | None:
-    value = unpacked(value)
+    value = parse_cell(value)
     if missing(value):
         return None
     if not isinstance(value, list) or not all(type(index) is int for index in value):

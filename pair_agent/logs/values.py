@@ -1,10 +1,11 @@
-"""Single values as logs spell them: text, numbers, ids, and JSON inside a cell."""
+"""Single values as logs spell them (text, numbers, ids, JSON in a cell), and the limits on their size."""
 
 import ast
 import json
 import math
 import re
 import reprlib
+import sys
 import unicodedata
 import warnings
 from collections.abc import Iterable
@@ -14,9 +15,57 @@ from numbers import Number
 from typing import Any
 
 from pair_agent.errors import PairError
-from pair_agent.logs import limits
-from pair_agent.logs.names import first
-from pair_agent.logs.records import Record, UnclearError
+
+# Each limit is far above real use, and keeps memory bounded.
+MESSAGE_CHARACTERS = 16_000_000
+DIALOGUE_MESSAGES = 20_000
+RECORD_CHARACTERS = 64_000_000
+"""For one line, row or JSON value, and for all the text of one dialogue."""
+RECORD_BRACKETS = 2_000_000
+"""Lists and objects in one record: each costs some twenty times its two characters in memory."""
+NESTING = 200
+
+EXPANSION = 200
+"""How many times its own size a compressed file may grow, once it is large."""
+LARGE_BYTES = 128_000_000
+LARGE_PIECES = 200_000
+"""Lines or closing brackets, which take far longer to read than their bytes. They count from `SMALL_BYTES` on."""
+SMALL_BYTES = 4_000_000
+
+TOO_DEEP = f"it is nested more than {NESTING} levels deep, which is the limit"
+TOO_LONG = f"it is longer than the limit of {RECORD_CHARACTERS:,} characters for one record or dialogue"
+EXPANDS = f"it expands to over {EXPANSION} times its size, which is the limit. If it is genuine, unpack it first"
+
+
+def check_dialogue(messages: int, characters: int = 0) -> None:
+    if messages > DIALOGUE_MESSAGES:
+        raise PairError(f"the dialogue has more messages than the limit of {DIALOGUE_MESSAGES:,}")
+    if characters > RECORD_CHARACTERS:
+        raise PairError(TOO_LONG)
+
+
+def check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(NESTING + 1):
+        # By identity, so that a Python structure that contains itself cannot multiply from level to level.
+        holders = {id(item): item for item in level if isinstance(item, dict | list | tuple)}
+        if not holders:
+            return
+        level = [item for held in holders.values() for item in (held.values() if isinstance(held, dict) else held)]
+    raise PairError(TOO_DEEP)
+
+
+def count_brackets(text: str, start: int = 0, end: int | None = None) -> int:
+    """Return an upper bound on the lists and objects in JSON text, taken before any is built."""
+    brackets = text.count("{", start, end) + text.count("[", start, end)
+    if brackets > RECORD_BRACKETS:
+        raise PairError(f"it holds more than the limit of {RECORD_BRACKETS:,} lists and objects")
+    return brackets
+
+
+class AmbiguousError(PairError):
+    """A source can be read in more than one way. A flag settles it; skipping records would only hide it."""
+
 
 DECODER = json.JSONDecoder(strict=False)
 """The standard parser: it keeps big integers exact, and reads the NaN and split emoji that Python itself writes."""
@@ -34,7 +83,7 @@ _REPR.maxlevel = 2
 
 
 def shown(value: Any) -> str:
-    """A value as an error message quotes it: short, and with control characters spelled out."""
+    """Return a value as an error message quotes it: short, and with control characters spelled out."""
     try:
         return _REPR.repr(value)
     except ValueError:
@@ -47,14 +96,14 @@ def listed(values: Iterable[Any], most: int = 20) -> str:
 
 
 def printable(text: str) -> str:
-    """Text that cannot move a terminal's cursor or change its colours."""
+    """Return text that cannot move a terminal's cursor or change its colours."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def clean(text: str) -> str:
-    """Message text without what depends on how it was saved: line ends, accent forms, outer space, half an emoji."""
-    if len(text) > limits.MESSAGE_CHARACTERS:
-        raise PairError(f"a message has {len(text):,} characters; the limit is {limits.MESSAGE_CHARACTERS:,}")
+    """Remove what depends on how a text was saved: line ends, accent forms, outer space and half an emoji."""
+    if len(text) > MESSAGE_CHARACTERS:
+        raise PairError(f"a message has {len(text):,} characters; the limit is {MESSAGE_CHARACTERS:,}")
     if not text.isascii():
         text = unicodedata.normalize("NFC", encodable(text))
     if "\r" in text:
@@ -66,23 +115,23 @@ def encodable(text: str) -> str:
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
-def blank(value: Any) -> bool:
-    """True for null, NaN and white space."""
+def is_blank(value: Any) -> bool:
+    """Return True for null, NaN and white space."""
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def missing(value: Any) -> bool:
-    """True also for the words that stand for no value. Never applied to message text."""
-    return value.strip().casefold() in _MISSING if isinstance(value, str) else blank(value)
+    """Return True also for the words that stand for no value. Never applied to message text."""
+    return value.strip().casefold() in _MISSING if isinstance(value, str) else is_blank(value)
 
 
 def scalar(value: Any) -> str:
-    """A value that is no list or object as text. A workbook's 7.0 is the 7 that was typed."""
+    """Return a value that is no list or object as text. A workbook's 7.0 is the 7 that was typed."""
     if isinstance(value, str):
         return value
-    if blank(value):
+    if is_blank(value):
         return ""
     if isinstance(value, bool):
         return str(value).lower()
@@ -94,19 +143,17 @@ def scalar(value: Any) -> str:
 
 
 def identifier(value: Any) -> str:
-    """An id or a group as text, the same from every container. Empty if there is none."""
+    """Return an id or a group as text, the same from every container. Empty if there is none."""
     if isinstance(value, dict | list):
         return to_json(value)
-    text = clean(value if isinstance(value, str) else value.hex() if isinstance(value, bytes) else _id_text(value))
+    if isinstance(value, bytes):
+        value = value.hex()
+    text = clean(scalar(value) if value is None or isinstance(value, Number) else str(value))
     return text[:-2] if text.endswith(".0") and text[:-2].isdigit() else text
 
 
-def _id_text(value: Any) -> str:
-    return scalar(value) if value is None or isinstance(value, Number) else str(value)
-
-
 def number(value: Any, decimal_mark: str | None = None) -> float | None:
-    """A finite number, or None where the value is missing."""
+    """Return a finite number, or None where the value is missing."""
     if missing(value):
         return None
     try:
@@ -131,34 +178,37 @@ def _plain_number(value: str, decimal_mark: str | None) -> str:
         return text.replace(",", "")
     if decimal_mark == "comma":
         return text.replace(",", ".")
-    raise UnclearError(
+    raise AmbiguousError(
         f"the comma in {shown(value)} may mark decimals or thousands. Pass --decimal-mark comma or point"
     )
 
 
 def from_json(text: str) -> Any:
     """Parse JSON within the limits. Raises ValueError where the text is not JSON."""
-    brackets = limits.count_brackets(text)
+    brackets = count_brackets(text)
     try:
         value = DECODER.decode(text)
     except RecursionError:
-        raise PairError(limits.TOO_DEEP) from None
-    if brackets > limits.NESTING:
-        limits.check_nesting(value)
+        raise PairError(TOO_DEEP) from None
+    if brackets > NESTING:
+        check_nesting(value)
     return value
 
 
 def to_json(value: Any) -> str:
-    """One spelling for each value, whatever the order of its keys and the spacing in the log."""
-    limits.check_nesting(value)
+    """Return one spelling for each value, whatever the order of its keys and the spacing in the log."""
+    check_nesting(value)
     try:
         return encodable(json.dumps(value, ensure_ascii=False, sort_keys=True, default=str))
     except (TypeError, ValueError) as error:
         raise PairError(f"{shown(value)} cannot be written as JSON: {error}") from None
 
 
-def unpacked(value: Any) -> Any:
-    """The list or object in a cell, written as JSON or as pandas prints it. Anything else comes back as it is."""
+def parse_cell(value: Any) -> Any:
+    """Return the list or object in a cell, written as JSON or as pandas prints it.
+
+    Anything else comes back as it is.
+    """
     if not isinstance(value, str):
         return value.tolist() if hasattr(value, "tolist") else value
     if not _STRUCTURE.match(value):
@@ -174,18 +224,12 @@ def unpacked(value: Any) -> Any:
         return value
 
 
-def lifted(record: Record, paths: Iterable[str]) -> Record:
-    """The record with each nested field, such as `meta.ratings.0`, also at the top under that name."""
-    for path in paths:
-        value: Any = record
-        for step in path.split("."):
-            value = unpacked(value)
-            if isinstance(value, dict) and (key := first(value, (), step)) is not None:
-                value = value[key]
-            elif isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", step) and -len(value) <= int(step) < len(value):
-                value = value[int(step)]
-            else:
-                break
-        else:
-            record = {**record, path: value}
-    return record
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+def check_decoded(text: str, start: int = 0, end: int = sys.maxsize) -> None:
+    if not text.isascii() and (mark := _UNDECODED.search(text, start, end)):
+        raise PairError(
+            f"the byte {ord(mark[0]) & 0xFF:#04x} is not text in the file's encoding. "
+            "Name the encoding with --file-encoding, such as cp1252, or save the file as UTF-8"
+        )

@@ -14,8 +14,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from pair_agent.dialogue import Dialogue
 from pair_agent.errors import PairError
-from pair_agent.logs.corpus import Logs
-from pair_agent.logs.splits import Hashes, assign_splits
+from pair_agent.logs.corpus import Hashes, Logs, assign_splits
 
 FILE, FORMAT_VERSION = "seen.safetensors", 1
 Mask = NDArray[np.bool_]

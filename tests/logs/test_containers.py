@@ -8,7 +8,7 @@ import openpyxl
 import pytest
 
 from pair_agent.errors import PairError
-from pair_agent.logs import json_files
+from pair_agent.logs import containers
 from pair_agent.logs.containers import read_records
 from pair_agent.logs.options import LogOptions
 from tests.logs.writers import chat, said, to_jsonl, to_parquet, to_xlsx
@@ -65,7 +65,7 @@ def test_half_an_emoji_is_replaced(save, load):
 
 @pytest.mark.parametrize("chunk", [1, 7, 64])
 def test_a_json_array_reads_alike_wherever_its_chunks_end(chunk, save, monkeypatch):
-    monkeypatch.setattr(json_files, "_CHUNK", chunk)
+    monkeypatch.setattr(containers, "_CHUNK", chunk)
     records = [{"n": -1.5e-7 * n, "text": "😀\\" * n, "flags": [True, None, -math.inf]} for n in range(20)]
     read = list(read_records(save("a.json", json.dumps(records, indent=1))))
     assert [record for _, record in read] == records

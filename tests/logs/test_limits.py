@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 from pair_agent.errors import PairError
-from pair_agent.logs import limits
+from pair_agent.logs import containers, values
 from pair_agent.logs.messages import parse_candidate, parse_messages
 from tests.logs import writers
 from tests.logs.writers import CONTAINERS, chat
@@ -23,7 +23,7 @@ def test_a_huge_tool_result_and_a_long_dialogue_are_ordinary(form, container, sa
 
 def test_a_message_past_the_limit_is_refused():
     with pytest.raises(PairError, match="limit is 16,000,000"):
-        parse_candidate("x" * (limits.MESSAGE_CHARACTERS + 1))
+        parse_candidate("x" * (values.MESSAGE_CHARACTERS + 1))
 
 
 @pytest.mark.parametrize(
@@ -38,10 +38,10 @@ def test_a_message_past_the_limit_is_refused():
 )
 def test_too_many_messages_are_refused(records, load):
     with pytest.raises(PairError, match="limit of 20,000"):
-        load(records(limits.DIALOGUE_MESSAGES + 1))
+        load(records(values.DIALOGUE_MESSAGES + 1))
 
 
-@pytest.mark.parametrize("depth", [limits.NESTING + 1, 100_000])
+@pytest.mark.parametrize("depth", [values.NESTING + 1, 100_000])
 def test_deep_nesting_is_refused_wherever_it_is(depth, save, load):
     deep = "[" * depth + "]" * depth
     line = json.dumps(chat("a", "b", extra=None)).replace("null", deep)
@@ -86,5 +86,5 @@ def test_a_workbook_that_expands_is_refused_unopened(save, load):
 
 
 def test_a_line_past_the_limit_can_be_skipped(save, load, monkeypatch):
-    monkeypatch.setattr(limits, "RECORD_CHARACTERS", 500)
+    monkeypatch.setattr(containers, "RECORD_CHARACTERS", 500)
     assert load(save("a.jsonl", [chat("a" * 2000, "b"), chat("c", "d", id="kept")]), skip_bad=True).ids == ["kept"]

@@ -1,19 +1,18 @@
-"""Times as exports spell them, and the order in which they put a dialogue's rows."""
+"""The order of a dialogue's rows, from their turn numbers and their times as exports spell them."""
 
 import re
 import warnings
 from collections.abc import Sequence
 from datetime import UTC, date, datetime, time, timedelta
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from dateutil import parser
 
 from pair_agent.errors import PairError
-from pair_agent.logs.records import UnclearError
-from pair_agent.logs.values import missing, number, shown
+from pair_agent.logs.values import AmbiguousError, missing, number, shown
 
-Moment = tuple[float, float]
+Timestamp = tuple[float, float]
 """Seconds if the day comes first, and if the month does. The two differ only for a date like 01/02/2024."""
 
 _DAY = 86_400
@@ -33,14 +32,14 @@ _ZONES |= {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PS
 
 
 def joined(day: Any, clock: Any) -> Any:
-    """The cells of a date column and a time column as one. The time may turn out to hold its date already."""
+    """Return the cells of a date column and a time column as one. The time may turn out to hold its date already."""
     text = str(clock)
     if missing(day) or _DATED.match(text) or (len(text) > 18 and not _ZONED_CLOCK.fullmatch(text)):
         return clock
     return f"{day.date() if isinstance(day, datetime) else day} {'' if missing(clock) else clock}"
 
 
-def read_moment(value: Any, date_orders: set[str]) -> Moment | None:
+def read_timestamp(value: Any, date_orders: set[str]) -> Timestamp | None:
     """Read a time. A date that works one way only adds that way to `date_orders`."""
     if isinstance(value, str) and value[4:5] == "-":
         try:
@@ -50,8 +49,11 @@ def read_moment(value: Any, date_orders: set[str]) -> Moment | None:
         else:
             return seconds, seconds
     if isinstance(value, datetime | timedelta):
-        return (_seconds(value) if isinstance(value, datetime) else value.total_seconds(),) * 2
-    text = value.isoformat() if isinstance(value, date | time) else value.strip() if isinstance(value, str) else None
+        seconds = _seconds(value) if isinstance(value, datetime) else value.total_seconds()
+        return seconds, seconds
+    if isinstance(value, date | time):
+        value = value.isoformat()
+    text = value.strip() if isinstance(value, str) else None
     if text is None or missing(text) or _NUMBER.fullmatch(text):
         found = number(value, "comma")
         return None if found is None else (found, found)
@@ -68,14 +70,18 @@ def read_moment(value: Any, date_orders: set[str]) -> Moment | None:
     return day_first + within, month_first + within
 
 
-def _seconds(moment: datetime) -> float:
-    return (moment - (_EPOCH if moment.tzinfo else _NAIVE_EPOCH)).total_seconds()
+def _seconds(timestamp: datetime) -> float:
+    return (timestamp - (_EPOCH if timestamp.tzinfo else _NAIVE_EPOCH)).total_seconds()
 
 
 @lru_cache(maxsize=1 << 16)
 def _parse(text: str) -> tuple[float, float, str | None] | None:
     pair = _TWO_WAY.search(text)
-    order = None if not pair else "day-first" if int(pair[1]) > 12 else "month-first" if int(pair[2]) > 12 else None
+    order = None
+    if pair and int(pair[1]) > 12:
+        order = "day-first"
+    elif pair and int(pair[2]) > 12:
+        order = "month-first"
     zones = {name: hours * 3600 for name, hours in _ZONES.items()}
     try:
         with warnings.catch_warnings(action="ignore"):  # an unknown zone is the same on every row, so the order holds
@@ -88,19 +94,68 @@ def _parse(text: str) -> tuple[float, float, str | None] | None:
     return day_first, month_first, order
 
 
-def in_seconds(moments: Sequence[Moment], turns: Sequence[float], date_orders: set[str]) -> list[float]:
-    """One number for each moment. Where day and month could be swapped, that must not change the order."""
-    day_first, month_first = map(list, zip(*moments, strict=True))
+def in_seconds(timestamps: Sequence[Timestamp], turns: Sequence[float], date_orders: set[str]) -> list[float]:
+    """Return one number for each timestamp. Where day and month could be swapped, that must not change the order."""
+    day_first, month_first = map(list, zip(*timestamps, strict=True))
     if day_first != month_first and len(date_orders) != 1:
-        rows = range(len(moments))
+        rows = range(len(timestamps))
         orders = [sorted(zip(turns, seconds, rows, strict=True)) for seconds in (day_first, month_first)]
         if [row for *_, row in orders[0]] != [row for *_, row in orders[1]]:
-            raise UnclearError(
+            raise AmbiguousError(
                 "the order of this dialogue's rows depends on whether its dates put the day or the month first. "
                 "Pass --date-order day-first or --date-order month-first"
             )
     seconds = month_first if date_orders == {"month-first"} else day_first
     if min(seconds) >= _MIDNIGHT and min(seconds) + _DAY / 2 < max(seconds) < _MIDNIGHT + _DAY:
         # Times without a date that seem over half a day apart are a dialogue that ran past midnight.
-        return [moment + _DAY * (moment < _MIDNIGHT + _DAY / 2) for moment in seconds]
+        return [timestamp + _DAY * (timestamp < _MIDNIGHT + _DAY / 2) for timestamp in seconds]
     return seconds
+
+
+class Row(NamedTuple):
+    where: str
+    source: int
+    label: str
+    messages: list[Any]
+    """Packed. Empty for a row that only reports the outcome, and for an ignored role."""
+    outcome: float | None
+    group: str
+    turn: float | None
+    timestamp: Timestamp | str | None
+    """A text says why the time could not be read, which matters only if the order rests on it."""
+    call_ids: list[tuple[int, list[str]]]
+
+
+def order_rows(rows: list[Row], date_orders: set[str]) -> list[Row]:
+    """Order the rows by turn, then by time, then as in the file."""
+    turns = [row.turn for row in rows if row.turn is not None]
+    timestamps = [row.timestamp for row in rows if row.timestamp and not isinstance(row.timestamp, str)]
+    numbered, timed = len(turns) == len(rows), len(timestamps) == len(rows)
+    if not numbered and not timed:
+        for row in rows:
+            if isinstance(row.timestamp, str):
+                raise PairError(row.timestamp if row is rows[0] else f"{row.where}: {row.timestamp}")
+        if not _rising(turns) or not _rising([timestamp[0] for timestamp in timestamps]):
+            gap = next(row for row in rows if (row.turn if turns else row.timestamp) is None)
+            raise PairError(
+                f"the rows are out of order, and {gap.where} has no {'turn' if turns else 'time'} to place it by. "
+                "Fill it in, or pass --keep-row-order"
+            )
+        return rows
+    keys: list[Any] = turns if numbered else [0.0] * len(rows)
+    if timed and len(set(keys)) < len(rows):
+        seconds = in_seconds(timestamps, keys, date_orders)
+        keys = list(zip(turns, seconds, strict=True)) if numbered else seconds
+    if _rising(keys):
+        return rows
+    if _rising(keys[::-1]):  # newest first, which also reverses rows that share a time
+        return rows[::-1]
+    if numbered and not timed and len({(row.turn, row.label) for row in rows}) <= len(rows) / 2:
+        raise AmbiguousError(
+            "the turn numbers start over, so this id stands for several dialogues. Choose an --id-field"
+        )
+    return [rows[index] for index in sorted(range(len(rows)), key=keys.__getitem__)]
+
+
+def _rising(keys: list[Any]) -> bool:
+    return keys == sorted(keys)
