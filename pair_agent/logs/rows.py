@@ -84,7 +84,7 @@ class RowBuffer:
         all_stats = list(self._stats.items())
         if len(all_stats) > 1 and all(stats.messages == 1 and not stats.discarded for _, stats in all_stats):
             raise PairError(
-                f"Every row has an id of its own ({listed(self._tallies, 3)}), so no dialogue has two messages. "
+                f"Every row has an id of its own ({listed(self._stats, 3)}), so no dialogue has two messages. "
                 "Name the column that identifies the dialogue with --id-field, or pass --file-is-dialogue."
             )
         joined = 0
