@@ -12,8 +12,8 @@ import typer
 from pair_agent.agent.agent import Agent
 from pair_agent.envs.agents import customers
 from pair_agent.envs.config import SimulateConfig
-from pair_agent.serve import desk
-from pair_agent.serve.config import ChatConfig
+from pair_agent.ui import desk
+from pair_agent.ui.config import ChatConfig
 
 
 def main(dialogues: int = 20, turns: int = 3, seed: int = 0, show: bool = False) -> None:

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from pair_agent.cli.options import with_config
-from pair_agent.serve.config import KEY_VARIABLE, PASSWORD_VARIABLE, ChatConfig, ServeConfig
+from pair_agent.serve.config import KEY_VARIABLE, ServeConfig
+from pair_agent.ui.config import PASSWORD_VARIABLE, ChatConfig
 
 
 @with_config("upstream", "llm", "n", "host", "port", "record", "holdout", "fallback_reply", "device")
@@ -38,6 +39,6 @@ def chat(
 
     password = os.environ.get(PASSWORD_VARIABLE)
     with bind(config.host, config.port, password, PASSWORD_VARIABLE) as listener:
-        from pair_agent.serve.page import build_page
+        from pair_agent.ui.page import build_page
 
         run(build_page(model, config, password), listener, "Open the demo")

@@ -1,13 +1,13 @@
-"""Settings of `pair serve` and `pair chat`."""
+"""The settings of `pair serve`."""
 
 from pathlib import Path
 from typing import Self
 
 from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
-from pair_agent.agent.config import AgentConfig, GeneratorConfig, UpstreamConfig
+from pair_agent.agent.config import AgentConfig, UpstreamConfig
 
-KEY_VARIABLE, PASSWORD_VARIABLE = "PAIR_API_KEY", "PAIR_PASSWORD"
+KEY_VARIABLE = "PAIR_API_KEY"
 
 
 class ServeConfig(AgentConfig, UpstreamConfig):
@@ -40,22 +40,3 @@ class ServeConfig(AgentConfig, UpstreamConfig):
             if not self.upstream and getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(f"--{name.replace('_', '-')} is a setting of the proxy, which needs --upstream")
         return self
-
-
-class ChatConfig(AgentConfig, GeneratorConfig):
-    model_config = ConfigDict(title="Demo")
-
-    host: str = "127.0.0.1"
-    """The address to listen on. Any but loopback needs a password in $PAIR_PASSWORD."""
-    port: int = Field(default=7860, ge=0, le=65535)
-    """0 takes any free port."""
-    system: str | None = None
-    """The system prompt. Without one, the demo model brings a flight desk's, with example turns."""
-    temperature: float = Field(default=0.85, gt=0, le=2)
-    """Where the page's control starts."""
-    max_tokens: PositiveInt | None = None
-    """The longest reply. By default 40 with the demo model, and 256 with your own."""
-    record: Path = Path("runs/chats.sqlite")
-    """Where a chat is saved once it is marked as resolved or not."""
-    seed: int | None = Field(default=None, ge=0, lt=2**32)
-    """Equal seeds give equal chats, unless an upstream ignores them."""

@@ -13,7 +13,7 @@ def address(reranker, monkeypatch):
     monkeypatch.setenv("GRADIO_ANALYTICS_ENABLED", "False")
     import gradio as gr
 
-    from pair_agent.serve.review_tab import review_tab
+    from pair_agent.ui.review_tab import review_tab
 
     with gr.Blocks(title="PAIR") as tab:
         review_tab(reranker)

@@ -5,7 +5,7 @@ import pytest
 from pair_agent import PairError
 from pair_agent.dialogue import render
 from pair_agent.logs.messages import parse_messages
-from pair_agent.serve.inspect_tab import read_pasted, read_upload
+from pair_agent.ui.inspect_tab import read_pasted, read_upload
 from tests.agent.conftest import DATE_KNOWN
 
 MESSAGES = parse_messages(DATE_KNOWN)

@@ -4,9 +4,9 @@ import httpx
 
 from pair_agent.envs.phrasings import SLOTS
 from pair_agent.envs.understanding import understand
-from pair_agent.serve import desk, desk_logs
-from pair_agent.serve.config import ChatConfig
-from pair_agent.serve.page import build_page
+from pair_agent.ui import desk, desk_logs
+from pair_agent.ui.config import ChatConfig
+from pair_agent.ui.page import build_page
 from tests.serve.conftest import running
 
 

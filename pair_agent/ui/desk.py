@@ -13,8 +13,8 @@ from pair_agent.progress import say
 from pair_agent.reward.config import TrainConfig
 from pair_agent.reward.folder import MANIFEST
 from pair_agent.reward.train import train
-from pair_agent.serve.config import ChatConfig
-from pair_agent.serve.desk_logs import book, typed_logs
+from pair_agent.ui.config import ChatConfig
+from pair_agent.ui.desk_logs import book, typed_logs
 
 _DIALOGUES = 6000
 _SOURCE = "a simulated flight desk"

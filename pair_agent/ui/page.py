@@ -11,13 +11,13 @@ from pair_agent.agent.agent import Agent
 from pair_agent.agent.config import DEMO_LLM, AgentConfig
 from pair_agent.rerank.reranker import Reranker
 from pair_agent.reward.training.summary import read_summary
-from pair_agent.serve import desk
-from pair_agent.serve.chat_tab import chat_tab
-from pair_agent.serve.config import PASSWORD_VARIABLE, ChatConfig
 from pair_agent.serve.guard import Guard
-from pair_agent.serve.inspect_tab import inspect_tab
-from pair_agent.serve.markup import parts
-from pair_agent.serve.review_tab import review_tab
+from pair_agent.ui import desk
+from pair_agent.ui.chat_tab import chat_tab
+from pair_agent.ui.config import PASSWORD_VARIABLE, ChatConfig
+from pair_agent.ui.inspect_tab import inspect_tab
+from pair_agent.ui.markup import parts
+from pair_agent.ui.review_tab import review_tab
 
 _POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'none'"
 """The browser fetches nothing from elsewhere, whatever a reply or a library asks for."""

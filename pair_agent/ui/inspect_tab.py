@@ -14,7 +14,7 @@ from pair_agent.logs.messages import MessageReader
 from pair_agent.logs.options import DEFAULTS
 from pair_agent.logs.records import Origin
 from pair_agent.rerank.reranker import Request
-from pair_agent.serve.markup import Row, parts, reporting
+from pair_agent.ui.markup import Row, parts, reporting
 
 MAX_DIALOGUES, MAX_MESSAGES, MAX_REPLIES = 200, 500, 64
 

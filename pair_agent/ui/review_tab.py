@@ -16,7 +16,7 @@ from pair_agent.evaluate.sheet import Row, write_sheet
 from pair_agent.logs.corpus import Logs
 from pair_agent.rerank.reranker import Reranker
 from pair_agent.reward.ratings import BEST, WORST, read_ratings
-from pair_agent.serve.markup import reporting
+from pair_agent.ui.markup import reporting
 
 _PICKS = [
     ("At odds with the outcome", "at-odds"),

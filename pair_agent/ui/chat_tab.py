@@ -13,8 +13,8 @@ from pair_agent.logs.messages import parse_candidate, parse_messages
 from pair_agent.logs.records import Record
 from pair_agent.logs.store import Store
 from pair_agent.logs.values import clean
-from pair_agent.serve.config import ChatConfig
-from pair_agent.serve.markup import Row, parts, reporting
+from pair_agent.ui.config import ChatConfig
+from pair_agent.ui.markup import Row, parts, reporting
 
 MAX_CHARACTERS = 4000
 

@@ -1,0 +1,28 @@
+"""The settings of `pair chat`."""
+
+from pathlib import Path
+
+from pydantic import ConfigDict, Field, PositiveInt
+
+from pair_agent.agent.config import AgentConfig, GeneratorConfig
+
+PASSWORD_VARIABLE = "PAIR_PASSWORD"
+
+
+class ChatConfig(AgentConfig, GeneratorConfig):
+    model_config = ConfigDict(title="Demo")
+
+    host: str = "127.0.0.1"
+    """The address to listen on. Any but loopback needs a password in $PAIR_PASSWORD."""
+    port: int = Field(default=7860, ge=0, le=65535)
+    """0 takes any free port."""
+    system: str | None = None
+    """The system prompt. Without one, the demo model brings a flight desk's, with example turns."""
+    temperature: float = Field(default=0.85, gt=0, le=2)
+    """Where the page's control starts."""
+    max_tokens: PositiveInt | None = None
+    """The longest reply. By default 40 with the demo model, and 256 with your own."""
+    record: Path = Path("runs/chats.sqlite")
+    """Where a chat is saved once it is marked as resolved or not."""
+    seed: int | None = Field(default=None, ge=0, lt=2**32)
+    """Equal seeds give equal chats, unless an upstream ignores them."""
