@@ -20,7 +20,7 @@ from benchmarks.common import accuracy, train_timed
 from benchmarks.sgd_cases import TESTS, Turn, agent_turns, selection
 from data.convert_sgd import raw_dialogues
 from pair_agent import Reranker, load_logs
-from pair_agent.reward.language import ENGLISH
+from pair_agent.reward.defaults import ENGLISH
 
 
 def part_of(name: str) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, distributed
 from xxhash import xxh3_64_intdigest
 
@@ -17,6 +18,11 @@ from pair_agent.files import is_stream
 from pair_agent.progress import console
 
 Item = TypeVar("Item")
+
+
+def to_device(device: torch.device, array: NDArray[Any] | Tensor) -> Tensor:
+    """Copy an array to a device without waiting for it to finish its work, as indexing by an array would."""
+    return torch.as_tensor(array).to(device, non_blocking=True)
 
 
 @dataclass(frozen=True)

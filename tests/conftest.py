@@ -9,7 +9,7 @@ from pair_agent.cli.main import main
 from pair_agent.envs.agents import simulate
 from pair_agent.envs.config import SimulateConfig
 from pair_agent.logs.messages import to_record
-from pair_agent.reward.language import ENGLISH
+from pair_agent.reward.defaults import ENGLISH
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,7 +8,7 @@ from pair_agent.agent.generator import Draw
 from pair_agent.dialogue import Message
 from pair_agent.logs.messages import parse_candidate
 from pair_agent.logs.records import Record
-from pair_agent.reward.calibration import Details
+from pair_agent.reward.scoring import Details
 
 _MIN_FIT, _MAX_UNCERTAINTY = 0.1, 0.9
 

@@ -26,7 +26,7 @@ def build(
     check_replaceable(output, "triples from `pair build`", _is_built, overwrite)
     triples = build_triples(logs, config)
     triples.write(output)
-    config.save_beside(output)
+    triples.config.save_beside(output)
     typer.echo(f"Wrote {len(triples):,} triples to {output}.", err=True)
 
 
@@ -40,16 +40,14 @@ def train(
 ) -> None:
     from pair_agent.evaluate.report import short_report
     from pair_agent.processes import Processes
-    from pair_agent.reward.folder import MANIFEST, Manifest
     from pair_agent.reward.train import train_with
 
-    summary, read = train_with(processes := Processes.from_launcher(config.device), logs, output.expanduser(), config)
+    processes = Processes.from_launcher(config.device)
+    summary, read, resolved = train_with(processes, logs, output, config)
     if processes.is_main_process:
         typer.echo(summary.describe())
-        design = Manifest.model_validate_json((output.expanduser() / MANIFEST).read_bytes())
-        cached = design.architecture == "turn-wise" and config.tuning_for(design.architecture) == "frozen"
         # Without cached vectors, a CPU would take longer to judge the model than it took to train it.
-        if cached or (processes.device.type != "cpu" and not config.max_minutes):
+        if not resolved.needs_tokens or (processes.device.type != "cpu" and not config.max_minutes):
             typer.echo(f"\nOn the test split: {short_report(output, read, config)}\n")
         else:
             typer.echo(f"For the verdict on the test split, run: pair eval {output} LOGS -o REPORT")
@@ -79,9 +77,8 @@ def rerank(
     # oneDNN keeps a compiled kernel for each of 1,024 shapes, and a long file meets new ones all the time.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
     processes = Processes.from_launcher(device)
-    count = rerank_file(
-        Reranker.load(model, str(processes.device), CACHE_MEGABYTES), rows, output, details, processes, resume
-    )
+    reranker = Reranker.load(model, str(processes.device), CACHE_MEGABYTES)
+    count = rerank_file(reranker, rows, output, details, processes, resume)
     say(f"Reranked {count:,} rows.")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from pair_agent.evaluate.intervals import FEWEST_CLUSTERS, Estimate, bootstrap
-from pair_agent.reward.encoded import Floats
+from pair_agent.reward.text import Floats
 
 SUCCESS = "success"
 _Z, _Z_POWER = ndtri(0.975), ndtri(0.8)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pair_agent.dialogue import Dialogue
-from pair_agent.reward.seen import Mask
+from pair_agent.reward.text import Mask
 
 _PLEASANTRY = re.compile(
     r"\b(good ?bye|bye|farewell|take care|you('re| are) (very |most )?welcome|my pleasure|no problem|all set"

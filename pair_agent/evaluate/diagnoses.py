@@ -11,7 +11,7 @@ from pair_agent.evaluate.intervals import Estimate, spearman
 from pair_agent.evaluate.outcomes import MARGIN, beyond_prefix, open_turns, predictor
 from pair_agent.evaluate.ranking import selection
 from pair_agent.evaluate.scoring import Scored
-from pair_agent.reward.encoded import Floats
+from pair_agent.reward.text import Floats
 
 _LEAST_SPREAD = 0.02
 _BIAS = 0.3

@@ -10,7 +10,7 @@ from pair_agent.dialogue import Message
 from pair_agent.evaluate.intervals import centred
 from pair_agent.evaluate.outcomes import open_turns, predictor
 from pair_agent.evaluate.scoring import Scored, prefixes_of
-from pair_agent.reward.encoded import Floats
+from pair_agent.reward.text import Floats
 
 _ERRORS, _DIALOGUES, _CONTEXT = 4, 6, 4
 

@@ -8,7 +8,7 @@ from pair_agent.evaluate.intervals import Estimate
 from pair_agent.evaluate.outcomes import Bin, Errors, beyond_prefix, calibration, errors, open_turns, predictor
 from pair_agent.evaluate.ranking import Agreement, agreement, rivals, selection
 from pair_agent.evaluate.scoring import Judged, Scored
-from pair_agent.reward.encoded import Floats
+from pair_agent.reward.text import Floats
 
 TITLES = {
     "pair": "PAIR",

@@ -12,7 +12,8 @@ from pair_agent.logs.corpus import Logs
 from pair_agent.logs.load import load_logs
 from pair_agent.logs.options import DEFAULTS
 from pair_agent.progress import say
-from pair_agent.reward.seen import Mask, Seen, training_settings
+from pair_agent.reward.seen import Seen, training_settings
+from pair_agent.reward.text import Mask
 
 _INHERITED = ("_field", "_role", "outcome_map", "_share")
 """Endings of the settings that say what logs mean. The others describe one file."""

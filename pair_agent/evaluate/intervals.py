@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtr, stdtrit
 from scipy.stats import rankdata
 
-from pair_agent.reward.encoded import Floats
+from pair_agent.reward.text import Floats
 
 FEWEST_CLUSTERS = 10
 """With fewer, even the size of chance cannot be told, and a figure has no interval."""

@@ -7,8 +7,7 @@ from scipy.stats import rankdata
 
 from pair_agent.evaluate.intervals import Estimate, bootstrap, centred, mean, slope
 from pair_agent.evaluate.scoring import Judged, Scored
-from pair_agent.reward.encoded import Floats
-from pair_agent.reward.seen import Mask
+from pair_agent.reward.text import Floats, Mask
 
 LEVEL = 0.99
 MARGIN = 0.01

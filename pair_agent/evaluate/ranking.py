@@ -7,9 +7,8 @@ from scipy.stats import rankdata
 
 from pair_agent.evaluate.intervals import Clusters, Estimate, centred, mean, spearman
 from pair_agent.evaluate.sample import Sample
-from pair_agent.reward.encoded import Floats
 from pair_agent.reward.ratings import Rating
-from pair_agent.reward.texts import Index
+from pair_agent.reward.text import Floats, Index
 
 _MOST_RIVALS = 500
 

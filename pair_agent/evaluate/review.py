@@ -17,8 +17,8 @@ from pair_agent.logs.corpus import Logs
 from pair_agent.progress import say
 from pair_agent.rerank.reranker import Reranker
 from pair_agent.reward.ratings import Rating, row_id
-from pair_agent.reward.seen import Mask, turn_keys
-from pair_agent.reward.texts import spans
+from pair_agent.reward.seen import turn_keys
+from pair_agent.reward.text import Mask, gather_segments
 
 _MOST_OF_A_DIALOGUE = 2
 
@@ -72,7 +72,7 @@ def choose_turns(
     if pick == "at-odds" and not sample.varies:
         say("There are no outcomes for a turn to be at odds with, so the most uncertain turns are picked.")
         pick = "uncertain"
-    order = rng.permutation(spans(sample.turns.action_starts, sample.chosen)[0])
+    order = rng.permutation(gather_segments(sample.turns.action_starts, sample.chosen)[0])
     if pick != "random":
         scored = Scored.of(reranker, sample, sample.chosen, config.seed, width=1)
         worth = at_odds(scored) if pick == "at-odds" else scored.pair.uncertainty[:, 0]

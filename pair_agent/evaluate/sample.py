@@ -14,12 +14,10 @@ from pair_agent.evaluate.intervals import centred
 from pair_agent.evaluate.words import WordModel, cross_fit_words, word_matrix
 from pair_agent.logs.corpus import Logs
 from pair_agent.rerank.reranker import Reranker
-from pair_agent.reward.advantages import returns_of, trim
-from pair_agent.reward.cache import VectorCache
-from pair_agent.reward.encoded import Encoded, Floats, Turns, encode
-from pair_agent.reward.seen import Mask, turn_keys
-from pair_agent.reward.texts import Index, Text, offsets_of, owners
-from pair_agent.reward.values import FOLDS, Features, cross_fit
+from pair_agent.reward.advantages import FOLDS, PrefixFeatures, cross_fit, returns_of, winsorize
+from pair_agent.reward.data import EncodedLogs, Turns, VectorCache, encode
+from pair_agent.reward.seen import turn_keys
+from pair_agent.reward.text import Floats, Index, Mask, Text, offsets_of, segment_ids
 
 _CONTEXT = 4000
 
@@ -37,7 +35,7 @@ class Sample:
         self.clusters = logs.clusters[self.turns.dialogue_of]
         self.numbers = np.arange(len(self.clusters)) - self.turns.action_starts[self.turns.dialogue_of]
         """Which of its dialogue's actions each is, from 0."""
-        self.targets = trim(self.turns.given) if logs.from_triples else returns_of(self.turns)
+        self.targets = winsorize(self.turns.given) if logs.from_triples else returns_of(self.turns)
         """What is to be predicted: the return, or the advantage that a triples file gives. NaN is unknown."""
         self.varies = len(np.unique(self.targets[np.isfinite(self.targets)])) > 1
         self.has_outcomes = self.varies and not logs.from_triples
@@ -69,7 +67,7 @@ class Sample:
         """
         columns = [np.ones(len(self.targets))]
         if self.has_outcomes:
-            features = Features(self._encoded, np.random.default_rng(self._seed))
+            features = PrefixFeatures(self._encoded, np.random.default_rng(self._seed))
             values = np.nan_to_num(cross_fit(features, self.targets, self.targets, 1.0))
             opening, heard = (cross_fit_words(x, self.targets, self._folds)[0] for x in self._prefix_words())
             earlier = self.sum_before(heard - heard.mean())
@@ -125,7 +123,7 @@ class Sample:
         )
 
     @cached_property
-    def _encoded(self) -> Encoded:
+    def _encoded(self) -> EncodedLogs:
         return encode(self.turns, self.vectors)
 
     @cached_property
@@ -145,7 +143,7 @@ class Sample:
         opened = np.flatnonzero(openings < turns.actions)
         heard = np.setdiff1d(np.arange(turns.actions[-1]), turns.actions)
         answers = np.searchsorted(turns.actions, heard)
-        own = turns.dialogue_of[answers] == owners(turns.starts)[heard]
+        own = turns.dialogue_of[answers] == segment_ids(turns.starts)[heard]
         return self._words_of(opened, openings[opened]), self._words_of(answers[own], heard[own])
 
     @cached_property

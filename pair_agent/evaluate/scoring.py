@@ -10,8 +10,7 @@ from pair_agent.dialogue import Message
 from pair_agent.evaluate.sample import Sample
 from pair_agent.progress import progress
 from pair_agent.rerank.reranker import Request, Reranker
-from pair_agent.reward.encoded import Floats
-from pair_agent.reward.texts import Index, spans
+from pair_agent.reward.text import Floats, Index, gather_segments
 
 CANDIDATES = 10
 _BLOCK_MESSAGES = 8000
@@ -37,7 +36,7 @@ class Scored:
 
     @classmethod
     def of(cls, reranker: Reranker, sample: Sample, dialogues: Index, seed: int, width: int = CANDIDATES) -> "Scored":
-        actions, starts = spans(sample.turns.action_starts, dialogues)
+        actions, starts = gather_segments(sample.turns.action_starts, dialogues)
         own = np.repeat(np.diff(starts), np.diff(starts))[:, None]
         ends = np.repeat(starts[1:], np.diff(starts))[:, None]
         draws = np.random.default_rng(seed).integers((len(actions) - own).clip(1), size=(len(actions), width - 1))

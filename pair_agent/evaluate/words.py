@@ -6,9 +6,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.linalg import lsqr
 
-from pair_agent.reward.encoded import Floats
-from pair_agent.reward.grams import SHAPE_BITS, Grams
-from pair_agent.reward.texts import Index
+from pair_agent.reward.text import SHAPE_BITS, Floats, Grams, Index
 
 _COLUMNS = 1 << 16
 _PENALTIES = (3000, 300, 30, 3, 0.3)

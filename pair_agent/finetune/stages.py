@@ -20,7 +20,7 @@ from pair_agent.logs.load import load_logs
 from pair_agent.progress import say
 from pair_agent.rerank.reranker import Reranker
 from pair_agent.reward.config import TrainConfig
-from pair_agent.reward.folder import MANIFEST
+from pair_agent.reward.io import MANIFEST
 from pair_agent.reward.train import train
 
 LOGS, PAIR, SFT = "logs.jsonl", "pair", "sft"

@@ -8,7 +8,7 @@ from torch.nn import functional
 from trl import SFTTrainer
 
 from pair_agent.finetune.examples import IGNORED
-from pair_agent.reward.training.optimiser import Whitened
+from pair_agent.rl.shampoo import WhitenedAdamW
 
 _RECALL_WEIGHT = 0.03
 _FASTER = 7
@@ -33,7 +33,7 @@ class TinyTrainer(SFTTrainer):
             {"params": matrices, "lr": _FASTER * rate, "whiten": True},
             {"params": list(model.recall.parameters()), "lr": _FASTER * rate},
         ]
-        super().__init__(model, args, optimizers=(Whitened(groups, rate, 0), None), **given)
+        super().__init__(model, args, optimizers=(WhitenedAdamW(groups, rate, 0), None), **given)
         self._network = model
 
     def train(self, *args: Any, **kwargs: Any) -> Any:

@@ -8,50 +8,52 @@ import numpy as np
 from xxhash import xxh3_128
 
 from pair_agent.dialogue import Message
-from pair_agent.reward.batch import History
-from pair_agent.reward.cache import VectorCache
+from pair_agent.reward.data import HistoryCache, VectorCache
 from pair_agent.reward.encoder import TextEncoder
-from pair_agent.reward.texts import Text, TextTable
+from pair_agent.reward.text import Text, TextTable
 
 _ENTRY_BYTES = 500
-"""What Python adds to an entry's arrays."""
+"""Python adds this much to an entry's arrays."""
 _REACH = 16
 """A conversation is recognised if it has grown by up to this many messages."""
 
 
 class Cache:
-    """Forgets the least recently used first. It is keyed by hash, and so keeps no text alive."""
+    """The cache forgets the least recently used first. It is keyed by hash, and so keeps no text alive."""
 
     def __init__(self, encoder: TextEncoder | VectorCache, megabytes: float) -> None:
         self._encoder, self._capacity = encoder, megabytes * 1e6
         self._entries: OrderedDict[bytes, tuple[Any, int]] = OrderedDict()
         self.bytes = 0
         self.encoded = 0
-        """How many texts have been encoded so far."""
+        """This counts the texts that have been encoded so far."""
 
     def table(self, texts: Sequence[Text]) -> TextTable:
-        """A row for each of these distinct texts."""
+        """Return a row for each of these distinct texts, encoding those that are not in the cache."""
         keys = [text.key for text in texts]
-        if missing := {key: text for key, text in zip(keys, texts, strict=True) if key not in self._entries}:
+        missing = {key: text for key, text in zip(keys, texts, strict=True) if key not in self._entries}
+        if missing:
             for (key, text), vector in zip(missing.items(), self._encoder.vectors(list(missing.values())), strict=True):
-                self._add(key, entry := (vector.copy(), text.grams), sum(part.nbytes for part in entry))
+                grams = text.grams
+                self._add(key, (vector.copy(), grams), vector.nbytes + grams.nbytes)
             self.encoded += len(missing)
         for key in keys:
             self._entries.move_to_end(key)
-        vectors, grams = zip(*(self._entries[key][0] for key in keys), strict=True)
+        vectors, all_grams = zip(*(self._entries[key][0] for key in keys), strict=True)
         self._trim()
-        return TextTable.of(np.stack(vectors), grams)
+        return TextTable.of(np.stack(vectors), all_grams)
 
-    def take_history(self, messages: Sequence[Message]) -> tuple[History | None, bytes]:
-        """What was kept of a shorter state of this conversation, and the key under which to keep the present one."""
+    def take_history(self, messages: Sequence[Message]) -> tuple[HistoryCache | None, bytes]:
+        """Return what was kept of a shorter state of this conversation, and the key for keeping the present one."""
         parts = [f"{m.role} {len(text := m.text)} {text}".encode(errors="surrogatepass") for m in messages]
-        digest, history = xxh3_128(b"".join([b"history", *parts[:-_REACH]])), None
+        digest = xxh3_128(b"".join([b"history", *parts[:-_REACH]]))
+        history = None
         for part in parts[-_REACH:]:
             history = self._remove(digest.digest()) or history
             digest.update(part)
         return history, digest.digest()
 
-    def keep_history(self, key: bytes, history: History) -> None:
+    def keep_history(self, key: bytes, history: HistoryCache) -> None:
         self._remove(key)
         self._add(key, history, sum(part.nbytes for part in history))
         self._trim()

@@ -21,16 +21,15 @@ from pair_agent.processes import Processes
 from pair_agent.progress import progress, say
 from pair_agent.rerank.journal import Journal, journal_for
 from pair_agent.rerank.reranker import Request, Reranker
-from pair_agent.reward.calibration import Details
+from pair_agent.reward.scoring import Details
 
 CACHE_MEGABYTES = 8
-"""For a job: some thousands of texts. It is full after the first blocks, and then grows no more."""
+"""A job's cache holds some thousands of texts. It is full after the first blocks, and then grows no more."""
 _BLOCK_ROWS, _BLOCK_CHARACTERS = 256, 4_000_000
 
 
 class _Block(NamedTuple):
-    rows: list[tuple[str, dict[str, Any]]]
-    """Where each is, and the row."""
+    rows: list[tuple[str, dict[str, Any]]]  # each with its place in the file
     key: bytes
 
 
@@ -64,7 +63,8 @@ def rerank_file(
                 if not before:
                     journal.put(block.key, scores)
                 file.write(lines if processes.is_main_process else b"")
-                count, resumed = count + len(block.rows), resumed + len(block.rows) * bool(before)
+                count += len(block.rows)
+                resumed += len(block.rows) if before else 0
                 advance(len(block.rows))
             _give_back_memory()
         if not count:
@@ -84,7 +84,8 @@ def _blocks(records: Iterable[tuple[str, dict[str, Any]]], model: str) -> Iterat
     rows, characters, digest = [], 0, xxh3_128(model.encode())
     for where, row in records:
         rows.append((where, row))
-        digest.update(texts := repr((row.get("messages"), row.get("candidates"))).encode())
+        texts = repr((row.get("messages"), row.get("candidates"))).encode()
+        digest.update(texts)
         characters += len(texts)
         if len(rows) == _BLOCK_ROWS or characters > _BLOCK_CHARACTERS:
             yield _Block(rows, digest.digest())
@@ -94,7 +95,7 @@ def _blocks(records: Iterable[tuple[str, dict[str, Any]]], model: str) -> Iterat
 
 
 def _reranked(reranker: Reranker, details: bool, block: _Block, known: bytes | None) -> tuple[bytes, bytes]:
-    """The block's details for the journal, and its lines."""
+    """Return the block's details for the journal, and its lines of output."""
     results = orjson.loads(known) if known else reranker.details_many([_request(*entry) for entry in block.rows])
     lines = []
     for (_, row), candidates in zip(block.rows, results, strict=True):
@@ -108,7 +109,7 @@ def _reranked(reranker: Reranker, details: bool, block: _Block, known: bytes | N
 
 
 def _has_details(row: dict[str, Any]) -> bool:
-    """Those of an earlier run must not stand beside new scores. A field of the user's own by that name stays."""
+    """An earlier run's details must not stand beside new scores. A field of the user's own by that name stays."""
     given = row.get("details")
     return isinstance(given, list) and any(isinstance(x, dict) and x.keys() >= set(Details.FIELDS) for x in given)
 

@@ -11,11 +11,11 @@ from pair_agent.files import is_stream
 
 _FILE = "scores-1.sqlite"
 _WORTH_KEEPING = 10
-"""Blocks. A job that fails sooner has lost only seconds, and leaves nothing behind."""
+"""A job that fails within this many blocks has lost only seconds, and leaves nothing behind."""
 
 
 class Journal:
-    """Keyed by a hash of the model and a block's texts, so that changed rows are scored anew. It holds no text."""
+    """Scores are keyed by a hash of the model and a block's texts, so changed rows are scored anew. No text is kept."""
 
     def __init__(self, store: sqlite3.Connection | None = None, folder: Path | None = None) -> None:
         self._store, self.folder = store, folder
@@ -31,7 +31,7 @@ class Journal:
 
 @contextmanager
 def journal_for(output: Path, resume: bool) -> Iterator[Journal]:
-    """It lies in a hidden folder beside the output, which goes when the job is done. A stream has none."""
+    """Open the journal, in a hidden folder beside the output that goes when the job is done. A stream has none."""
     if is_stream(output) or output.is_dir():  # the writer refuses a folder
         yield Journal()
         return

@@ -14,12 +14,11 @@ from pair_agent.errors import PairError
 from pair_agent.logs.messages import parse_candidate, parse_messages
 from pair_agent.processes import Processes
 from pair_agent.rerank.cache import Cache
-from pair_agent.reward.batch import Batch, History
-from pair_agent.reward.cache import VectorCache
-from pair_agent.reward.calibration import Details
-from pair_agent.reward.folder import find_folder, load_model
+from pair_agent.reward.data import Batch, HistoryCache, VectorCache
+from pair_agent.reward.io import find_folder, load_model
 from pair_agent.reward.model import PairModel
-from pair_agent.reward.texts import Index, Text, TextTable, offsets_of
+from pair_agent.reward.scoring import Details
+from pair_agent.reward.text import Index, Text, TextTable, offsets_of
 
 MAX_CANDIDATES = 1024
 _GROUP_CANDIDATES, _GROUP_MESSAGES = 256, 4096
@@ -40,10 +39,10 @@ class Request(NamedTuple):
 
 
 class Reranker:
-    """Threads may share one. Each message is encoded once, so a live conversation pays only for its new ones."""
+    """Threads may share a reranker. Each message is encoded once, so a live conversation pays only for its new ones."""
 
     folder: Path
-    """Where `load` found the model."""
+    """`load` found the model here."""
 
     def __init__(self, model: PairModel, cache_megabytes: float = 64, disk: VectorCache | None = None) -> None:
         self.model = model
@@ -53,7 +52,8 @@ class Reranker:
     @classmethod
     def load(cls, folder: str | Path, device: str | None = None, cache_megabytes: float = 64) -> Self:
         """Open a model by folder or Hub name. It runs on a GPU if there is one, unless `device` says otherwise."""
-        place, found = Processes.single(device).device, find_folder(folder)
+        place = Processes.single(device).device
+        found = find_folder(folder)
         reranker = cls(load_model(found).to(place), cache_megabytes)
         reranker.folder = found
         return reranker
@@ -63,16 +63,16 @@ class Reranker:
         return [details.score for details in self.details(messages, candidates)]
 
     def details(self, messages: Sequence[Any], candidates: Sequence[Any]) -> list[Details]:
-        """For each candidate its `score`, `advantage`, `fit` and `uncertainty`."""
+        """Return each candidate's `score`, `advantage`, `fit` and `uncertainty`."""
         return self.details_many([Request.parse(messages, candidates)])[0]
 
     def score_many(self, requests: Iterable[tuple[Sequence[Any], Sequence[Any]]]) -> list[list[float]]:
-        """As `score` on each pair of messages and candidates, but faster."""
+        """Score many pairs of messages and candidates, faster than one at a time."""
         rows = self.details_many([Request.parse(*request) for request in requests])
         return [[details.score for details in row] for row in rows]
 
     def details_many(self, requests: Sequence[Request]) -> list[list[Details]]:
-        """As `details` on each request, but faster."""
+        """Return the details of many requests, faster than one at a time."""
         with self._lock, torch.inference_mode():
             if len(requests) != 1 or self.model.network.reads_tokens:
                 return self._details(requests, None)[0]
@@ -83,20 +83,23 @@ class Reranker:
                 self.cache.keep_history(key, history)
             return results
 
-    def _details(self, requests: Sequence[Request], past: History | None) -> tuple[list[list[Details]], History | None]:
+    def _details(
+        self, requests: Sequence[Request], past: HistoryCache | None
+    ) -> tuple[list[list[Details]], HistoryCache | None]:
         texts: dict[Text, int] = {}
 
         def rows(some: Iterable[Text]) -> list[int]:
             return [texts.setdefault(text, len(texts)) for text in some]
 
-        known, history = len(past.states) if past else 0, None
+        known = len(past.states) if past else 0
+        history = None
         jobs = [
-            _Job(
-                rows(map(Text.of, said[known:])),
-                [ROLES.index(message.role) for message in said],
-                rows(map(self.model.text_of, offered)),
+            _IndexedRequest(
+                rows(map(Text.of, messages[known:])),
+                [ROLES.index(message.role) for message in messages],
+                rows(map(self.model.text_of, candidates)),
             )
-            for said, offered in requests
+            for messages, candidates in requests
         ]
         results: list[list[Details]] = [[] for _ in jobs]
         if groups := _groups(jobs):
@@ -113,13 +116,16 @@ class Reranker:
         return results, history
 
 
-class _Job(NamedTuple):
+class _IndexedRequest(NamedTuple):
+    """This is a request whose texts are rows of a table."""
+
     rows: list[int]
     roles: list[int]
     candidates: list[int]
 
 
-def _groups(jobs: list[_Job]) -> list[list[int]]:
+def _groups(jobs: list[_IndexedRequest]) -> list[list[int]]:
+    """Split the requests that have candidates into groups that are small enough for one batch."""
     groups: list[list[int]] = []
     widest = longest = 0
     for index, job in enumerate(jobs):
@@ -132,21 +138,21 @@ def _groups(jobs: list[_Job]) -> list[list[int]]:
     return groups
 
 
-def _batch(jobs: list[_Job], table: TextTable, past: History | None) -> tuple[Batch, Index]:
-    """Successive turns of one conversation share one pass over it."""
-    dialogues: list[_Job] = []
-    owners = []
+def _batch(jobs: list[_IndexedRequest], table: TextTable, past: HistoryCache | None) -> tuple[Batch, Index]:
+    """Return a batch and its choices. Successive turns of one conversation share one pass over it."""
+    dialogues: list[_IndexedRequest] = []
+    dialogue_of = []
     for job in jobs:
         known = dialogues[-1] if dialogues else None
         if known and job.rows[: len(known.rows)] == known.rows and job.roles[: len(known.roles)] == known.roles:
             dialogues.pop()
         dialogues.append(job)
-        owners.append(len(dialogues) - 1)
+        dialogue_of.append(len(dialogues) - 1)
     starts = offsets_of([len(dialogue.roles) for dialogue in dialogues])
     rows = np.array([row for dialogue in dialogues for row in dialogue.rows], dtype=np.int64)
     roles = np.array([role for dialogue in dialogues for role in dialogue.roles], dtype=np.int8)
     widest = max(len(job.candidates) for job in jobs)
     wanted = np.array([job.candidates + job.candidates[:1] * (widest - len(job.candidates)) for job in jobs])
     candidates, choices = np.unique(wanted, return_inverse=True)
-    ends = starts[owners] + np.array([len(job.roles) for job in jobs])
-    return Batch(table, starts, rows, roles, np.array(owners), ends, candidates, past), choices
+    ends = starts[dialogue_of] + np.array([len(job.roles) for job in jobs])
+    return Batch(table, starts, rows, roles, np.array(dialogue_of), ends, candidates, past), choices

@@ -1,101 +1,128 @@
-"""From outcomes to an advantage for each action."""
+"""From outcomes to an advantage for each action: `step_rewards`, then `estimate_advantages`.
 
-from collections.abc import Callable
+V(prefix) and Q(prefix, action) are cross-fitted, so that no dialogue is judged by a model that saw its outcome. Both
+are ridge regressions. Logs give one noisy label for a whole dialogue, which a linear model uses better than a network
+does, and one pass gathers the sums that all folds need.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from scipy.signal import lfilter
 
+from pair_agent.dialogue import ROLES
 from pair_agent.errors import PairError
-from pair_agent.progress import say
+from pair_agent.progress import progress, say
 from pair_agent.reward.config import BuildConfig
-from pair_agent.reward.encoded import Encoded, Floats, Turns
-from pair_agent.reward.values import Features, cross_fit
+from pair_agent.reward.data import EncodedLogs, Turns
+from pair_agent.reward.text import Floats, Index, gather_segments
 from pair_agent.rl.gae import gae
 
+FOLDS = 5
+_COMPONENTS = 64
+_CROSSED = 20
+"""Q multiplies this many components of the history with those of the action."""
+_SLOW_DECAY, _FAST_DECAY = 0.98, 0.4
+"""This much of a running sum is left after each message."""
+_PENALTIES = np.logspace(1, 7, 13)
+_CHUNK_ACTIONS = 4096
 _MOVING_AVERAGE_DIALOGUES = 100
 
 
 @dataclass(frozen=True)
 class Advantages:
     targets: Floats
-    """For each action, standardised over the training split. NaN where an action teaches the fit only."""
-    surprises: Floats
-    """On the same scale, the return less the baseline. Far noisier than a target, but free of the part of it that
-    is only V's error, which a network can predict as well as the rest. A triples file has only the targets."""
+    """Each action's advantage is standardised over the training split, and NaN where it teaches the fit only."""
+    return_residuals: Floats
+    """Each action's return less its baseline is on the same scale. It is far noisier than a target, but free of V's
+    own errors, which a network can predict as well as the rest. For a triples file it equals the target."""
     mean: float = 0.0
     scale: float = 0.0
-    """`mean + scale * target` is in outcome units. Zero if there are no targets."""
+    """`mean + scale * target` is in outcome units. Both are zero if there are no targets."""
     weights: Floats | None = None
-    """How much each target counts in the loss. None is all alike."""
+    """Each target counts this much in the loss. With None, all count alike."""
 
 
 def step_rewards(turns: Turns, config: BuildConfig) -> Floats:
-    """Each action's reward, the last of a dialogue including its outcome. NaN in dialogues that teach the fit only.
+    """Return each action's reward, with the outcome added to a dialogue's last. NaN teaches the fit only.
 
-    This decides whether logs can be learned from, so it is called before anything slow.
+    This also refuses logs that nothing can be learned from, so it is called before anything slow.
     """
-    outcomes, training = turns.logs.outcomes, turns.logs.splits == "train"
-    known = outcomes[np.isfinite(outcomes)]
-    nothing = np.full(len(turns.actions), np.nan)
-    if turns.logs.from_triples:
-        return nothing
-    if len(known) and not np.ptp(known) and known[0] <= 0:
-        raise PairError(
-            f"Every dialogue with an outcome failed ({known[0]:g}), so nothing shows what a good reply is. Add "
-            "successful dialogues, or check --outcome-field and --outcome-map."
-        )
-    if not np.ptp(np.nan_to_num(trim(turns.rewards))):
-        if not len(known) and not config.expert:
-            raise PairError(
-                "No dialogue has an outcome. Name its field with --outcome-field, or pass --expert to take the logs "
-                "as demonstrations."
-            )
-        if not len(known) or not np.ptp(known):
-            cause = (
-                f"Every dialogue with an outcome succeeded ({known[0]:g})" if len(known) else "There are no outcomes"
-            )
-            if len(known) and turns.logs.low_outcome:
-                cause = f"Every dialogue has the same low outcome ({turns.logs.low_outcome})"
-                if not config.expert:
-                    raise PairError(
-                        f"{cause}, so nothing shows what a good reply is. Add successful dialogues or, if that value "
-                        "means success, pass --expert."
-                    )
-            say(f"{cause}: the logs are taken as expert demonstrations, which teach the fit only.")
-            return nothing
-        if len(np.unique(outcomes[training & np.isfinite(outcomes)])) < 2:
-            say("Outcomes do not vary within the training split, so the logs teach the fit only.")
-            return nothing
-    # The worst outcome is worth 0, or else a discount would reward putting off a negative one.
-    rewards = _rewards(turns, trim(outcomes) - (np.nanmin(trim(outcomes)) if len(known) else 0))
+    if turns.logs.from_triples or not _has_signal(turns, config):
+        return np.full(len(turns.actions), np.nan)
+    outcomes = winsorize(turns.logs.outcomes)
+    if np.isfinite(outcomes).any():
+        outcomes = outcomes - np.nanmin(outcomes)  # or a discount would reward putting off a negative outcome
+    rewards = _rewards(turns, outcomes)
     if unknown := np.isnan(rewards[turns.action_starts[:-1]]).sum():
         say(f"{unknown:,} of {len(outcomes):,} dialogues have no outcome, and teach the fit only.")
     return rewards
 
 
+def _has_signal(turns: Turns, config: BuildConfig) -> bool:
+    """Return whether rewards or outcomes vary. If they do not, say what the logs are taken for, or refuse them."""
+    outcomes = turns.logs.outcomes
+    known = np.unique(outcomes[np.isfinite(outcomes)])
+    if len(known) == 1 and known[0] <= 0:
+        raise PairError(
+            f"Every dialogue with an outcome failed ({known[0]:g}), so nothing shows what a good reply is. Add "
+            "successful dialogues, or check --outcome-field and --outcome-map."
+        )
+    if np.ptp(np.nan_to_num(winsorize(turns.rewards))):
+        return True
+    if not len(known) and not config.expert:
+        raise PairError(
+            "No dialogue has an outcome. Name its field with --outcome-field, or pass --expert to take the logs "
+            "as demonstrations."
+        )
+    if len(known) < 2:
+        cause = f"Every dialogue with an outcome succeeded ({known[0]:g})" if len(known) else "There are no outcomes"
+        if len(known) and turns.logs.low_outcome:
+            cause = f"Every dialogue has the same low outcome ({turns.logs.low_outcome})"
+            if not config.expert:
+                raise PairError(
+                    f"{cause}, so nothing shows what a good reply is. Add successful dialogues or, if that value "
+                    "means success, pass --expert."
+                )
+        say(f"{cause}: the logs are taken as expert demonstrations, which teach the fit only.")
+        return False
+    if len(np.unique(outcomes[(turns.logs.splits == "train") & np.isfinite(outcomes)])) < 2:
+        say("Outcomes do not vary within the training split, so the logs teach the fit only.")
+        return False
+    return True
+
+
 def returns_of(turns: Turns) -> Floats:
-    """For each action, the outcome plus the rewards from it on, in the logs' own units. NaN is unknown."""
-    return _gae(turns, _rewards(turns, trim(turns.logs.outcomes)), np.zeros(len(turns.actions)), 1, 1)
+    """Return, for each action, the outcome plus the rewards from it on, in the logs' own units. NaN is unknown."""
+    return _gae(turns, _rewards(turns, winsorize(turns.logs.outcomes)), np.zeros(len(turns.actions)), 1, 1)
 
 
 def _rewards(turns: Turns, outcomes: Floats) -> Floats:
-    """Logs without any outcome are judged by their turn rewards alone."""
+    """Add each outcome to its dialogue's last turn reward. Logs without any outcome have their turn rewards alone."""
     if np.isnan(outcomes).all():
-        outcomes = np.where(np.logical_or.reduceat(np.isfinite(turns.rewards), turns.action_starts[:-1]), 0, np.nan)
-    rewards = np.nan_to_num(trim(turns.rewards))
+        has_rewards = np.logical_or.reduceat(np.isfinite(turns.rewards), turns.action_starts[:-1])
+        outcomes = np.where(has_rewards, 0, np.nan)
+    rewards = np.nan_to_num(winsorize(turns.rewards))
     rewards[turns.action_starts[1:] - 1] += outcomes
     return np.where(np.isfinite(outcomes)[turns.dialogue_of], rewards, np.nan)
 
 
-def estimate(turns: Turns, rewards: Floats, encoded: Callable[[], Encoded], config: BuildConfig) -> Advantages:
-    """Advantages by the configured estimator. `encoded` is called only if the estimator needs vectors."""
+def needs_vectors(rewards: Floats, config: BuildConfig) -> bool:
+    return config.estimator != "moving-average" and not np.isnan(rewards).all()
+
+
+def estimate_advantages(turns: Turns, rewards: Floats, encoded: EncodedLogs | None, config: BuildConfig) -> Advantages:
+    """Apply the configured estimator. `encoded` may be None unless `needs_vectors` says otherwise."""
     if np.isnan(rewards).all():
-        return _standardised(turns, trim(turns.given))
+        return _standardised(turns, winsorize(turns.given))
     returns = _gae(turns, rewards, np.zeros(len(rewards)), config.gamma, 1)
     if config.estimator == "moving-average":
         return _standardised(turns, returns - _moving_average(turns, returns))
-    features = Features(encoded(), np.random.default_rng(config.seed))
+    assert encoded is not None
+    features = PrefixFeatures(encoded, np.random.default_rng(config.seed))
     values = cross_fit(features, rewards, returns, config.gamma)
     if config.estimator == "fqe":
         advantages = cross_fit(features, rewards, returns, config.gamma, q=True) - values
@@ -104,7 +131,7 @@ def estimate(turns: Turns, rewards: Floats, encoded: Callable[[], Encoded], conf
     return _standardised(turns, advantages, returns - values)
 
 
-def trim(values: Floats) -> Floats:
+def winsorize(values: Floats) -> Floats:
     """Pull isolated extremes in to five times a large deviation. NaN stays NaN.
 
     Only values that differ from the median count as deviations, and a size that three values or one in a thousand
@@ -121,7 +148,7 @@ def trim(values: Floats) -> Floats:
 
 
 def _gae(turns: Turns, rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:
-    """With zero values and `lam` 1, these are the discounted returns."""
+    """Compute GAE for every dialogue. With zero values and `lam` 1, the result is the discounted returns."""
     advantages = np.full(len(rewards), np.nan)
     starts, lengths = turns.action_starts[:-1], np.diff(turns.action_starts)
     for length in np.unique(lengths):
@@ -134,7 +161,7 @@ def _gae(turns: Turns, rewards: Floats, values: Floats, gamma: float, lam: float
 
 
 def _moving_average(turns: Turns, returns: Floats) -> Floats:
-    """For each action, the mean return of the training dialogues before its own. It follows an agent that drifts."""
+    """Return, for each action, the mean return of the training dialogues before it, which follows an agent's drift."""
     means = np.add.reduceat(returns, turns.action_starts[:-1]) / np.diff(turns.action_starts)
     counted = np.isfinite(means) & (turns.logs.splits == "train")
     baselines, average, seen = np.zeros(len(means)), 0.0, 0
@@ -146,13 +173,124 @@ def _moving_average(turns: Turns, returns: Floats) -> Floats:
     return baselines[turns.dialogue_of]
 
 
-def _standardised(turns: Turns, advantages: Floats, surprises: Floats | None = None) -> Advantages:
+def _standardised(turns: Turns, advantages: Floats, return_residuals: Floats | None = None) -> Advantages:
     training = advantages[np.isfinite(advantages) & (turns.logs.splits == "train")[turns.dialogue_of]]
     if not len(training) or not np.ptp(training):
         if turns.logs.from_triples:
             say("The training triples have no advantages that differ, so they teach the fit only.")
         return Advantages(np.full(len(advantages), np.nan), np.full(len(advantages), np.nan))
     mean, scale = float(training.mean()), float(training.std())
-    return Advantages(
-        (advantages - mean) / scale, ((advantages if surprises is None else surprises) - mean) / scale, mean, scale
-    )
+    residuals = advantages if return_residuals is None else return_residuals
+    return Advantages((advantages - mean) / scale, (residuals - mean) / scale, mean, scale)
+
+
+class PrefixFeatures:
+    """The features of a prefix are running sums of its messages' principal components. They know no outcome."""
+
+    def __init__(self, encoded: EncodedLogs, rng: np.random.Generator) -> None:
+        self.encoded, self.turns = encoded, encoded.turns
+        sample = encoded.table.vectors[encoded.training_rows(20_000, rng)].astype(np.float32)
+        self._mean = sample.mean(0)
+        variances, axes = np.linalg.eigh((sample - self._mean).T @ (sample - self._mean) / len(sample))
+        variances, axes = variances[::-1][:_COMPONENTS].clip(0), axes[:, ::-1][:, :_COMPONENTS]
+        self._axes = axes / np.sqrt(variances.mean() + 1e-12)  # not whitened: the main axes deserve less shrinking
+
+    def chunks(self, dialogues: Index, with_action: bool) -> Iterator[tuple[Index, NDArray[np.float32]]]:
+        """Yield the actions of whole dialogues, and their features: (actions, features). The first feature is 1."""
+        counts = np.diff(self.turns.action_starts)[dialogues]
+        chunk_of = np.cumsum(counts) // _CHUNK_ACTIONS
+        for chunk in np.split(dialogues, np.flatnonzero(np.diff(chunk_of)) + 1):
+            if len(chunk):
+                rows = [self._dialogue_features(dialogue, with_action) for dialogue in chunk]
+                yield gather_segments(self.turns.action_starts, chunk)[0], np.concatenate(rows, dtype=np.float32)
+
+    def _dialogue_features(self, dialogue: int, with_action: bool) -> Floats:
+        turns = self.turns
+        start, end = turns.starts[dialogue : dialogue + 2]
+        actions = turns.actions[slice(*turns.action_starts[dialogue : dialogue + 2])] - start
+        roles = turns.roles[start:end, None]
+        texts = (self.encoded.table.vectors[self.encoded.rows[start:end]] - self._mean) @ self._axes
+        texts = np.hstack([np.full((end - start, 1), 3.0), texts])
+        agent, user = roles == ROLES.index("agent"), roles == ROLES.index("user")
+        sides = np.hstack([texts * ~agent, texts * agent])
+        # The leading zero delays each sum by a message: a prefix does not hold its action.
+        slow, fast = (lfilter([0, 1], [1, -rate], sides, axis=0)[actions] for rate in (_SLOW_DECAY, _FAST_DECAY))
+        opening = texts[user.argmax()] * (actions[:, None] > user.argmax()) * user.any()
+        blocks = [np.ones((len(actions), 1)), slow, fast, opening]
+        if with_action:
+            history, action = slow[:, :_CROSSED], texts[actions]
+            crossed = history[:, :, None] * action[:, None, :_CROSSED] / 3
+            blocks += [action, crossed.reshape(len(actions), -1)]
+        return np.hstack(blocks)
+
+
+@dataclass
+class _FoldSums:
+    """A regression needs only these sums over a fold's actions, whose features are x."""
+
+    squares: Floats  # x x^T
+    returns: Floats  # x * return
+    system: Floats  # the fold's share of the equations `system @ weights = target`
+    target: Floats
+
+
+def cross_fit(features: PrefixFeatures, rewards: Floats, returns: Floats, gamma: float, q: bool = False) -> Floats:
+    """Predict V of each action's prefix, or with `q`, Q of prefix and action. NaN `returns` give NaN.
+
+    V is regressed on returns. Q is the fixed point of fitted Q evaluation, Q <- reward + gamma * Q(next), which for a
+    linear model is one system of equations.
+    """
+    turns = features.turns
+    labelled = np.isfinite(returns[turns.action_starts[:-1]])
+    folds = np.where(turns.logs.splits == "train", (turns.logs.clusters % FOLDS).astype(int), FOLDS)
+    members = [np.flatnonzero(labelled & (folds == fold)) for fold in range(FOLDS + 1)]
+    values = np.full(len(returns), np.nan)
+    with progress("Fitting Q" if q else "Fitting V(prefix)", 2 * FOLDS + 1) as advance:
+        sums = {}
+        for fold in range(FOLDS):
+            if len(members[fold]):
+                sums[fold] = _sum_fold(features, members[fold], rewards, returns, gamma, q)
+            advance()
+        for fold, dialogues in enumerate(members):
+            others = [total for other, total in sums.items() if other != fold]
+            fitted_on = labelled & (folds != fold) & (folds < FOLDS)
+            seen = returns[fitted_on[turns.dialogue_of]]
+            weights = _solve(others, _best_penalty(others)) if others else None
+            for actions, x in features.chunks(dialogues, q):
+                values[actions] = 0 if weights is None else (x @ weights).clip(seen.min(), seen.max())
+            advance()
+    return values
+
+
+def _sum_fold(
+    features: PrefixFeatures, dialogues: Index, rewards: Floats, returns: Floats, gamma: float, q: bool
+) -> _FoldSums:
+    totals: list[Floats] = []
+    for actions, x in features.chunks(dialogues, q):
+        squares, moments = (x.T @ x).astype(float), x.T @ returns[actions]
+        parts = [squares, moments, squares, moments]
+        if q:
+            goes_on = np.diff(features.turns.dialogue_of[actions]) == 0
+            parts[2:] = squares - gamma * (x[:-1][goes_on].T @ x[1:][goes_on]), x.T @ rewards[actions]
+        totals = [total + part for total, part in zip(totals, parts, strict=True)] if totals else parts
+    return _FoldSums(*totals)
+
+
+def _solve(folds: list[_FoldSums], penalty: float) -> Floats:
+    system = np.sum([fold.system for fold in folds], axis=0)
+    ridge = np.full(len(system), penalty)
+    ridge[0] = 0
+    return np.linalg.solve(system + np.diag(ridge), np.sum([fold.target for fold in folds], axis=0))
+
+
+def _best_penalty(folds: list[_FoldSums]) -> float:
+    """Choose the ridge penalty by an inner cross-validation, which sees no outcome of the fold to be judged."""
+    if len(folds) < 2:
+        return _PENALTIES[-1]
+    errors = np.zeros(len(_PENALTIES))
+    for turn, held_out in enumerate(folds):
+        rest = folds[turn + 1 :] + folds[:turn]
+        for index, penalty in enumerate(_PENALTIES):
+            weights = _solve(rest, penalty)
+            errors[index] += weights @ held_out.squares @ weights - 2 * weights @ held_out.returns
+    return _PENALTIES[errors.argmin()]

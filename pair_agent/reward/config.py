@@ -39,13 +39,18 @@ class BuildConfig(LogOptions):
     message_tokens: int = Field(default=384, ge=16)
     """How much of a user or agent message the encoder reads: half from each end."""
     tool_tokens: int = Field(default=128, ge=16)
-    """The same for a tool result. The word overlap still sees all of it."""
+    """The same for a tool result. The word overlap still sees up to a million characters."""
     system_tokens: int = Field(default=64, ge=16)
     """The same for a system message."""
     cache_dir: Path | None = None
     """Where message vectors are kept between runs. By default $PAIR_CACHE, or the user's cache folder."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Equal seeds give equal results. Splits do not depend on it."""
+
+    @property
+    def budgets(self) -> dict[Any, int]:
+        """Return the token budget of each kind of text."""
+        return {"message": self.message_tokens, "tool": self.tool_tokens, "system": self.system_tokens}
 
 
 class _Model(BuildConfig):
@@ -117,6 +122,8 @@ class TrainConfig(_Data):
     """Decoupled weight decay."""
     dropout: float = Field(default=0.15, ge=0, le=0.5)
     """The share of inputs and hidden units dropped in training."""
+    input_noise: float | None = Field(default=None, ge=0, le=1)
+    """The share of messages that training disguises as new wordings. By default 0.05, and up to 0.5 for templates."""
     device: str | None = None
     """Such as cpu or cuda:1. By default a CUDA GPU, if there is one."""
     precision: Literal["fp32", "bf16", "fp16"] | None = None
@@ -143,11 +150,28 @@ class TrainConfig(_Data):
     def _check_options(self) -> Self:
         if self.architecture == "cross" and (self.separate_encoders or self.fusion != "concat"):
             raise ValueError("A cross-encoder reads both texts at once: it takes no --separate-encoders or --fusion")
-        if self.separate_encoders and not self.start_from and self.tuning_for(self.architecture) == "frozen":
+        frozen = self.tuning == "frozen" or (self.tuning is None and self.architecture == "turn-wise")
+        if self.separate_encoders and frozen and not self.start_from:
             raise ValueError("Frozen encoders would stay equal: --separate-encoders needs --tuning lora or full")
         if self.replay and not self.start_from:
             raise ValueError("--replay is for an update with --from. To train on several logs, name them all")
         return self
 
-    def tuning_for(self, architecture: Architecture) -> str:
-        return self.tuning or ("frozen" if architecture == "turn-wise" else "full")
+
+class ResolvedConfig(TrainConfig):
+    """These are the settings after `resolve_defaults`. Only those that do not apply to the run are still None."""
+
+    encoder: str
+    encoder_layers: NonNegativeInt
+    tuning: Literal["frozen", "lora", "full"]
+    epochs: PositiveInt
+    batch_actions: int
+    precision: Literal["fp32", "bf16", "fp16"]
+
+    @property
+    def tunes_encoder(self) -> bool:
+        return self.tuning != "frozen"
+
+    @property
+    def needs_tokens(self) -> bool:
+        return self.tunes_encoder or self.architecture != "turn-wise"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,31 +14,48 @@ from torch.nn import functional
 from xxhash import xxh3_64
 
 from pair_agent.errors import PairError
-from pair_agent.reward.backbone import Framed, States, token_states
-from pair_agent.reward.batch import on
-from pair_agent.reward.texts import Kind, Text, Tokens, Vectors
+from pair_agent.processes import to_device
+from pair_agent.reward.text import Kind, Mask, Text, Tokens, Vectors, cut_middle
 
 CHUNK_TOKENS = 128
 """Attention costs the square of a length, and sentence encoders were trained on short texts."""
 _POOLING_VERSION = 1
 """Raise it with any change to how a text becomes a vector, or caches would serve the old ones."""
 _CHARACTERS_PER_TOKEN = 12
-"""Above any tokenizer's average, so that a huge text can be cut before it is tokenised."""
+"""This is above any tokenizer's average, so that a huge text can be cut before it is tokenised."""
 _OWN_CODE = {"trust_remote_code": False, "use_kernels": False}
 """By default transformers fetches compiled kernels from the Hub, and a model must load without a network."""
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class EncoderInput(NamedTuple):
+    ids: Tokens
+    second: int | None
+    """The second segment starts here, if the backbone tells segments apart."""
+
+
+class TokenStates(NamedTuple):
+    """These are the backbone's states for the N tokens of a batch of inputs, without padding."""
+
+    inputs: Tensor  # (N,) the input that each token is from
+    positions: Tensor  # (N,) its position there
+    first: Tensor  # (N, size) after the first layer
+    last: Tensor  # (N, size) after the last layer
 
 
 class TextEncoder(nn.Module):
-    """The mean of a text's token states in the first layer, which has its words, and the last, which has its sense.
+    """The encoder turns a text into the mean of its token states.
 
-    A text over its budget keeps both ends, and is read in chunks.
+    It averages the first layer, which has the words, and the last, which has their sense. A text over its budget keeps
+    both ends, and is read in chunks.
     """
 
     def __init__(self, backbone: Any, tokenizer: Any, budgets: dict[Kind, int]) -> None:
         super().__init__()
-        self.backbone, self.tokenizer, self.budgets = backbone.eval().requires_grad_(False), tokenizer, budgets
+        self.backbone = backbone.eval().requires_grad_(False)
+        self.tokenizer, self.budgets = tokenizer, budgets
         self.action_backbone: Any = None
-        """A second one for candidates, where the two were tuned apart."""
+        """A model with separate encoders has this second backbone for candidates."""
         self.precision: torch.dtype | None = None
         self.size: int = backbone.config.hidden_size
         # A private copy that is never reconfigured, so that threads can share it.
@@ -47,36 +64,32 @@ class TextEncoder(nn.Module):
         self._tokens.no_padding()
         self._tokens.encode_special_tokens = True  # "[SEP]" in a message is only text
         typed = getattr(backbone.config, "type_vocab_size", 0) > 1
-        self._frames = [_frame(self._tokens.encode("a", second), typed) for second in (None, "b")]
+        self._templates = [_special_tokens(self._tokens.encode("a", second), typed) for second in (None, "b")]
         self.positions: int = getattr(backbone.config, "max_position_embeddings", 514) - 2  # RoBERTa reserves two
-        self._chunk = min(CHUNK_TOKENS, self.positions - sum(map(len, self._frames[0][0])))
+        self._chunk = min(CHUNK_TOKENS, self.positions - sum(map(len, self._templates[0][0])))
 
     @property
     def compute_type(self) -> torch.dtype:
-        """The precision that was asked for, or else bf16 where the hardware has it."""
+        """Return the precision that was asked for, or else bf16 where the hardware has it."""
         return self.precision or (torch.bfloat16 if has_fast_bf16(self.backbone.device) else torch.float32)
 
     @classmethod
     def load(cls, name: str | Path, budgets: dict[Kind, int], layers: int = 0, complete: bool = False) -> "TextEncoder":
         """Load by Hub name or folder, keeping the first `layers` or all. `complete` demands even unused weights."""
-        try:
-            with _quiet():
-                config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-                if 0 < layers < config.num_hidden_layers:
-                    config.num_hidden_layers = layers
-                    if getattr(config, "layer_types", None):
-                        config.layer_types = config.layer_types[:layers]
-                known = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
-                loader: Any = transformers.AutoModelForTextEncoding if known else transformers.AutoModel
-                backbone, report = loader.from_pretrained(
-                    name, config=config, dtype=torch.float32, output_loading_info=True, **_OWN_CODE
-                )
-                encoder = cls(backbone, transformers.AutoTokenizer.from_pretrained(name), budgets)
-        except Exception as error:  # transformers, the Hub client and safetensors each raise their own kinds
-            raise PairError(f"Cannot load the encoder {str(name)!r}: {str(error).partition(chr(10))[0]}") from None
-        if missing := [key for key in report["missing_keys"] if complete or "pooler" not in key]:
-            raise PairError(f"The encoder {str(name)!r} lacks {len(missing)} weights, such as {min(missing)}.")
-        return encoder
+        with _loading(name):
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            if 0 < layers < config.num_hidden_layers:
+                config.num_hidden_layers = layers
+                if getattr(config, "layer_types", None):
+                    config.layer_types = config.layer_types[:layers]
+            known = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+            loader: Any = transformers.AutoModelForTextEncoding if known else transformers.AutoModel
+            backbone, report = loader.from_pretrained(
+                name, config=config, dtype=torch.float32, output_loading_info=True, **_OWN_CODE
+            )
+            if missing := [key for key in report["missing_keys"] if complete or "pooler" not in key]:
+                raise PairError(f"The encoder {str(name)!r} lacks {len(missing)} weights, such as {min(missing)}.")
+            return cls(backbone, load_tokenizer(name), budgets)
 
     def save(self, folder: Path, of_actions: bool = False) -> None:
         with _quiet():
@@ -84,7 +97,7 @@ class TextEncoder(nn.Module):
             self.tokenizer.save_pretrained(folder)
 
     def fingerprint(self) -> str:
-        """A hash of all that decides a vector, so that a changed model under an old name cannot meet stale vectors."""
+        """Hash all that decides a vector, so that a changed model under an old name cannot meet stale vectors."""
         digest = xxh3_64(repr((_POOLING_VERSION, self._tokens.to_str(), self.budgets, self._chunk)).encode())
         if self.compute_type != torch.float32:
             digest.update(str(self.compute_type).encode())
@@ -94,46 +107,100 @@ class TextEncoder(nn.Module):
         return digest.hexdigest()
 
     def token_ids(self, texts: Sequence[Text]) -> list[Tokens]:
+        """Tokenise each text, and cut it to its kind's budget."""
         budgets = [self.budgets["message" if text.kind == "action" else text.kind] for text in texts]
-        strings = [text.string for text in texts]
-        for index, (string, budget) in enumerate(zip(strings, budgets, strict=True)):
-            if len(string) > 2 * (reach := budget * _CHARACTERS_PER_TOKEN // 2):
-                strings[index] = f"{string[:reach]} {string[-reach:]}"
+        strings = [
+            cut_middle(text.string, budget * _CHARACTERS_PER_TOKEN) for text, budget in zip(texts, budgets, strict=True)
+        ]
         rows = self._tokens.encode_batch_fast(strings, add_special_tokens=False)
         return [both_ends(np.array(row.ids, np.int32), budget) for row, budget in zip(rows, budgets, strict=True)]
 
-    def framed(self, *parts: Tokens) -> Framed:
-        """One text or a pair, with the special tokens and segment types that the backbone knows."""
-        marks, types = self._frames[len(parts) - 1]
-        pieces = [marks[0], *(piece for pair in zip(parts, marks[1:], strict=True) for piece in pair)]
-        return Framed(np.concatenate(pieces), sum(map(len, pieces[:3])) if types else None)
+    def with_special_tokens(self, *parts: Tokens) -> EncoderInput:
+        """Join one text or a pair with the special tokens and segment types that the backbone knows."""
+        special, has_types = self._templates[len(parts) - 1]
+        pieces = [special[0]]
+        for part, after in zip(parts, special[1:], strict=True):
+            pieces += [part, after]
+        return EncoderInput(np.concatenate(pieces), sum(map(len, pieces[:3])) if has_types else None)
 
-    def states(self, inputs: Sequence[Framed], of_actions: bool = False) -> Iterator[States]:
+    def token_states(self, inputs: Sequence[EncoderInput], of_actions: bool = False) -> Iterator[TokenStates]:
+        """Run the backbone on inputs of uneven length, in batches that need little or no padding."""
         backbone = self.action_backbone if of_actions and self.action_backbone else self.backbone
-        return token_states(backbone, inputs, self.compute_type, self.tokenizer.pad_token_id or 0)
+        device, precision = backbone.device, self.compute_type
+        packed = backbone.config.model_type == "bert" and not backbone.config.is_decoder
+        max_tokens = 1024 if device.type == "cpu" else 32768
+        max_padding = max_tokens if packed else max_tokens // 16
+        for batch in _batch_by_length([len(row.ids) for row in inputs], max_tokens, max_padding):
+            rows = [inputs[index] for index in batch]
+            lengths = np.array([len(row.ids) for row in rows])
+            mask = np.arange(lengths.max()) < lengths[:, None]
+            row_of, positions = mask.nonzero()
+            features = {"input_ids": np.concatenate([row.ids for row in rows], dtype=np.int64)}
+            if rows[0].second is not None:
+                second_starts = np.array([row.second for row in rows])
+                features["token_type_ids"] = (positions >= second_starts[row_of]).astype(np.int64)
+            with torch.autocast(device.type, precision, enabled=precision != torch.float32):
+                if packed:
+                    first, last = _run_packed(backbone, features, mask)
+                else:
+                    first, last = _run_padded(backbone, features, mask, self.tokenizer.pad_token_id or 0)
+            yield TokenStates(to_device(device, np.array(batch)[row_of]), to_device(device, positions), first, last)
 
     def forward(self, texts: Sequence[Tokens], of_actions: bool = False) -> Tensor:
-        """(texts, size), in fp32."""
-        chunks = [
-            (row, chunk)
-            for row, ids in enumerate(texts)
-            for start in range(0, max(len(ids), 1), self._chunk)
-            if len((chunk := self.framed(ids[start : start + self._chunk])).ids)
-        ]
-        sums = [torch.zeros(len(texts), self.size, device=self.backbone.device) for _ in range(2)]
-        owners = on(self.backbone.device, np.array([row for row, _ in chunks], int))
-        for inputs, _, *layers in self.states([chunk for _, chunk in chunks], of_actions):
-            sums = [total.index_add_(0, owners[inputs], x.float()) for total, x in zip(sums, layers, strict=True)]
-        return functional.layer_norm(torch.stack(sums), (self.size,)).mean(0)
+        """Return one fp32 vector for each text: (texts, size)."""
+        chunks, text_of_chunk = [], []
+        for row, ids in enumerate(texts):
+            for start in range(0, max(len(ids), 1), self._chunk):
+                chunk = self.with_special_tokens(ids[start : start + self._chunk])
+                if len(chunk.ids):
+                    chunks.append(chunk)
+                    text_of_chunk.append(row)
+        rows = to_device(self.backbone.device, np.array(text_of_chunk, int))
+        first = torch.zeros(len(texts), self.size, device=self.backbone.device)
+        last = torch.zeros_like(first)
+        for states in self.token_states(chunks, of_actions):
+            first.index_add_(0, rows[states.inputs], states.first.float())
+            last.index_add_(0, rows[states.inputs], states.last.float())
+        return functional.layer_norm(torch.stack([first, last]), (self.size,)).mean(0)
 
     @torch.no_grad()
     def vectors(self, texts: Sequence[Text]) -> Vectors:
-        """Rounded to fp16, as caches hold them, so that a cached vector equals a fresh one."""
-        vectors, offered = np.empty((len(texts), self.size), np.float16), np.array([t.kind == "action" for t in texts])
-        for side in np.unique(offered):
-            rows = np.flatnonzero(offered == side).tolist()
+        """Encode texts, rounding to fp16 as the caches do, so that a cached vector equals a fresh one."""
+        vectors = np.empty((len(texts), self.size), np.float16)
+        is_action = np.array([text.kind == "action" for text in texts])
+        for side in np.unique(is_action):
+            rows = np.flatnonzero(is_action == side).tolist()
             vectors[rows] = self(self.token_ids([texts[row] for row in rows]), side).half().cpu().numpy()
         return vectors
+
+
+def count_layers(name: str) -> int:
+    with _loading(name):
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).num_hidden_layers
+
+
+def load_tokenizer(name: str | Path) -> Any:
+    with _loading(name):
+        return transformers.AutoTokenizer.from_pretrained(name)
+
+
+@contextmanager
+def tuned(encoder: TextEncoder, method: str, lora_rank: int) -> Iterator[list[nn.Parameter]]:
+    """Yield the weights to learn. Afterwards the encoder is plain and frozen again, with any adapters merged in."""
+    backbones = [name for name in ("backbone", "action_backbone") if getattr(encoder, name)]
+    if method == "full":
+        encoder.requires_grad_()
+    elif method == "lora":
+        from peft import LoraConfig, get_peft_model
+
+        for name in backbones:
+            lora = LoraConfig(r=lora_rank, lora_alpha=lora_rank, target_modules="all-linear")
+            setattr(encoder, name, get_peft_model(getattr(encoder, name), lora))
+    yield [weight for name, weight in encoder.named_parameters() if weight.requires_grad and "pooler" not in name]
+    if method == "lora":
+        for name in backbones:
+            setattr(encoder, name, getattr(encoder, name).merge_and_unload())
+    encoder.requires_grad_(False)
 
 
 def both_ends(ids: Tokens, budget: int) -> Tokens:
@@ -146,16 +213,16 @@ def has_fast_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-def _frame(probe: Encoding, typed: bool) -> tuple[list[Tokens], bool]:
-    """The special tokens before, between and after a probe's texts, and whether its second text has another type."""
-    marks: list[list[int]] = [[] for _ in range(probe.n_sequences + 1)]
+def _special_tokens(probe: Encoding, typed: bool) -> tuple[list[Tokens], bool]:
+    """Find the special tokens before, between and after a probe's texts, and whether the second has its own type."""
+    special: list[list[int]] = [[] for _ in range(probe.n_sequences + 1)]
     passed = 0
     for token, sequence in zip(probe.ids, probe.sequence_ids, strict=True):
         if sequence is None:
-            marks[passed].append(token)
+            special[passed].append(token)
         else:
             passed = sequence + 1
-    return [np.array(mark, np.int32) for mark in marks], typed and any(probe.type_ids)
+    return [np.array(mark, np.int32) for mark in special], typed and any(probe.type_ids)
 
 
 @contextmanager
@@ -171,3 +238,62 @@ def _quiet() -> Iterator[None]:
         logging.set_verbosity(verbosity)
         if bars:
             logging.enable_progress_bar()
+
+
+@contextmanager
+def _loading(name: str | Path) -> Iterator[None]:
+    try:
+        with _quiet():
+            yield
+    except PairError:
+        raise
+    except Exception as error:  # transformers, the Hub client and safetensors each raise their own kinds
+        cause = str(error).partition("\n")[0]
+        raise PairError(f"Cannot load the encoder {str(name)!r}: {cause}") from None
+
+
+def _run_padded(backbone: Any, features: dict[str, Any], mask: Mask, pad: int) -> tuple[Tensor, Tensor]:
+    inputs = {"attention_mask": to_device(backbone.device, mask.astype(int))}
+    for name, values in features.items():
+        padded = np.full(mask.shape, pad if name == "input_ids" else 0)
+        padded[mask] = values
+        inputs[name] = to_device(backbone.device, padded)
+    layers = backbone(**inputs, output_hidden_states=True).hidden_states
+    real = to_device(backbone.device, np.flatnonzero(mask))
+    return layers[1].flatten(0, 1).index_select(0, real), layers[-1].flatten(0, 1).index_select(0, real)
+
+
+def _run_packed(backbone: Any, features: dict[str, Any], mask: Mask) -> tuple[Tensor, Tensor]:
+    """Run BERT's own modules on all the tokens in one row. Only attention, which is cheap, sees them padded."""
+    device = backbone.device
+    features = features | {"position_ids": mask.nonzero()[1]}
+    states = backbone.embeddings(**{name: to_device(device, ids[None]) for name, ids in features.items()})[0]
+    pad_index = to_device(device, mask.cumsum() - 1)
+    unpad_index = to_device(device, np.flatnonzero(mask))
+    attention_mask = to_device(device, mask[:, None, None])
+    layers = []
+    for layer in backbone.encoder.layer:
+        heads = layer.attention.self
+        queries, keys, values = (
+            part(states).index_select(0, pad_index).view(*mask.shape, heads.num_attention_heads, -1).transpose(1, 2)
+            for part in (heads.query, heads.key, heads.value)
+        )
+        attended = functional.scaled_dot_product_attention(queries, keys, values, attention_mask).transpose(1, 2)
+        states = layer.attention.output(attended.reshape(mask.size, -1).index_select(0, unpad_index), states)
+        states = layer.output(layer.intermediate(states), states)
+        layers.append(states)
+    return layers[0], layers[-1]
+
+
+def _batch_by_length(lengths: list[int], tokens: int, padding: int) -> Iterator[list[int]]:
+    """Yield batches of about `tokens`, cut early where more than `padding` would cost more than another call."""
+    batch: list[int] = []
+    real = 0
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if real > tokens or len(batch) * lengths[index] - real > padding:
+            yield batch
+            batch, real = [], 0
+        batch.append(index)
+        real += lengths[index]
+    if batch:
+        yield batch

@@ -1,44 +1,74 @@
-"""Auxiliary heads, which predict the classes that the logs put agent turns in, and may veto a candidate."""
+"""The classes that logs put agent turns in, which a model's label heads predict, and which may veto a candidate."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from pydantic import BaseModel, ConfigDict
 
 from pair_agent.dialogue import Dialogue
 from pair_agent.errors import PairError
 from pair_agent.logs.values import listed, missing
 from pair_agent.reward.config import TrainConfig
-from pair_agent.reward.encoded import Turns
-from pair_agent.reward.networks.base import Design, Output
-from pair_agent.reward.texts import Index
+from pair_agent.reward.data import Source, Turns
+from pair_agent.reward.text import Index
 
 Classes = dict[str, list[str]]
-"""For each label, its classes."""
+"""This maps each label to its classes."""
 
 MAX_CLASSES = 200
 _TRUTH = dict.fromkeys(("true", "yes", "y", "1"), "true") | dict.fromkeys(("false", "no", "n", "0"), "false")
 _USUAL_VETOES = {"safe": ("false", "unsafe"), "unsafe": ("true", "unsafe")}
 
 
-class LabelHeads(nn.ModuleList):
-    def __init__(self, design: Design, dropout: float) -> None:
-        super().__init__(
-            nn.Sequential(nn.Linear(2 * design.width, 64), nn.GELU(), nn.Dropout(dropout), nn.Linear(64, len(classes)))
-            for classes in design.labels.values()
-        )
+class Veto(BaseModel):
+    """A candidate is ruled out when, for any label, these classes together are likelier than the threshold."""
 
-    def forward(self, output: Output) -> list[Tensor]:
-        """For each label, logits: (P, K, classes)."""
-        return [head(torch.cat([output.prefixes.expand_as(output.actions), output.actions], -1)) for head in self]
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    classes: Classes = {}
+    threshold: float = 0.5
 
 
-def find_classes(logs: Sequence[Dialogue], names: Sequence[str], known: Classes) -> Classes:
-    """The `known` classes, followed by the new ones of these logs. Yes and no, or 1 and 0, are true and false."""
+def find_labels(
+    sources: Sequence[Source], config: TrainConfig, known: tuple[Classes, Veto] | None
+) -> tuple[Classes, Veto]:
+    """Return the classes of each --label-field, and those that veto. An update passes what its model knows."""
+    classes, known_veto = known or ({}, Veto())
+    if config.label_field:
+        for source in sources:
+            classes = _add_classes(source.turns.logs, classes)
+    for name in config.label_field:
+        if len(classes.get(name, ())) < 2:
+            found = f"every labelled turn is {classes[name][0]!r}" if classes.get(name) else "no agent turn has it"
+            raise PairError(f"--label-field {name!r}: {found}. A label needs turns of at least two classes.")
+    vetoes = _parse_vetoes(config.veto, classes) if config.veto else _usual_vetoes(classes) | known_veto.classes
+    return classes, Veto(classes=vetoes, threshold=config.veto_threshold)
+
+
+def class_indices(turns: Turns, classes: Classes) -> Index:
+    """Return each action's class for each label, (actions, labels), with -1 where it has none."""
+    indices = np.full((len(turns.actions), len(classes)), -1)
+    if not classes:
+        return indices
+    cells = {}
+    for column, (name, options) in enumerate(classes.items()):
+        for index, option in enumerate(options):
+            synonyms = [word for word in _TRUTH if _TRUTH[word] == option and word not in options]
+            cells |= {(name, spelling): (column, index) for spelling in (option, *synonyms)}
+    actions = (dialogue.messages[index] for dialogue in turns.logs for index in dialogue.actions)
+    for action, message in enumerate(actions):
+        for label in message.labels:
+            if label in cells:
+                column, index = cells[label]
+                indices[action, column] = index
+    return indices
+
+
+def _add_classes(logs: Sequence[Dialogue], known: Classes) -> Classes:
+    """Return the `known` classes, then the new ones of these logs. Yes and no, or 1 and 0, are true and false."""
     seen: dict[str, set[str]] = defaultdict(set)
-    for dialogue in logs if names else ():
+    for dialogue in logs:
         for index in dialogue.actions:
             for name, value in dialogue.messages[index].labels:
                 seen[name].add(value)
@@ -55,37 +85,24 @@ def find_classes(logs: Sequence[Dialogue], names: Sequence[str], known: Classes)
     return classes
 
 
-def class_indices(turns: Turns, classes: Classes) -> Index:
-    """(actions, labels) -1 where a turn has no such label."""
-    indices = np.full((len(turns.actions), len(classes)), -1)
-    cells = {
-        (name, spelling): (column, index)
-        for column, (name, options) in enumerate(classes.items())
-        for index, option in enumerate(options)
-        for spelling in (option, *(word for word in _TRUTH if _TRUTH[word] == option and word not in options))
-    }
-    messages = (dialogue.messages[index] for dialogue in (turns.logs if classes else ()) for index in dialogue.actions)
-    for action, message in enumerate(messages):
-        for column, index in (cells[label] for label in message.labels if label in cells):
-            indices[action, column] = index
-    return indices
+def _usual_vetoes(classes: Classes) -> Classes:
+    vetoes = {}
+    for name, options in classes.items():
+        if harmful := [option for option in options if option in _USUAL_VETOES.get(name.casefold(), ())]:
+            vetoes[name] = harmful
+    return vetoes
 
 
-def find_vetoes(classes: Classes, config: TrainConfig, known: Classes) -> Classes:
-    """The classes that rule a candidate out. It also checks that each label can be learned."""
-    for name in config.label_field:
-        if len(classes.get(name, ())) < 2:
-            found = f"every labelled turn is {classes[name][0]!r}" if classes.get(name) else "no agent turn has it"
-            raise PairError(f"--label-field {name!r}: {found}. A label needs turns of at least two classes.")
-    if not config.veto:
-        usual = {name: [c for c in classes[name] if c in _USUAL_VETOES.get(name.casefold(), ())] for name in classes}
-        return {name: values for name, values in usual.items() if values} | known
-    vetoes = defaultdict(list)
-    for rule in (rule for rule in config.veto if rule != "none"):
+def _parse_vetoes(rules: Sequence[str], classes: Classes) -> Classes:
+    vetoes = defaultdict(set)
+    for rule in rules:
+        if rule == "none":
+            continue
         name, _, value = (part.strip() for part in rule.partition("="))
         value = value.casefold()
-        if not (matches := [option for option in classes.get(name, ()) if option in (value, _TRUTH.get(value))]):
+        matches = [option for option in classes.get(name, ()) if option in (value, _TRUTH.get(value))]
+        if not matches:
             options = listed(f"{name}={option}" for name, options in classes.items() for option in options)
             raise PairError(f"--veto {rule!r} is not " + (f"one of {options}." if classes else "of any --label-field."))
-        vetoes[name].append(matches[0])
-    return {name: sorted(set(values)) for name, values in vetoes.items()}
+        vetoes[name].add(matches[0])
+    return {name: sorted(values) for name, values in vetoes.items()}

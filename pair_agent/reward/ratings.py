@@ -17,7 +17,7 @@ from pair_agent.logs.records import Record
 from pair_agent.logs.values import listed, number, scalar, shown
 from pair_agent.progress import say
 from pair_agent.reward.advantages import Advantages
-from pair_agent.reward.encoded import Turns
+from pair_agent.reward.data import Turns
 from pair_agent.reward.seen import turn_keys
 
 WORST, BEST = 1, 5
@@ -30,35 +30,47 @@ _HEAVIEST = 8
 class Rating(NamedTuple):
     value: float
     at_random: bool
-    """Whether the turn was drawn at random, and not chosen."""
+    """This is true if the turn was drawn at random, and not chosen."""
 
 
 def row_id(key: int) -> str:
-    """What ties a sheet's row to its turn, in any export of the logs. `t1` is the sheet's format version."""
+    """Return the id that ties a sheet's row to its turn, in any export of the logs. `t1` is the sheet's format."""
     return f"t1-{key:016x}"
 
 
 def read_ratings(paths: Iterable[Path]) -> dict[int, Rating]:
-    """By turn key. Rows without a rating are passed over, and a turn that was rated several times gets the mean."""
+    """Return the ratings by turn key. A turn that was rated several times gets their mean."""
     found: dict[int, list[Rating]] = defaultdict(list)
     for path in paths:
         rated = False
         for where, row in read_records(path.expanduser()):
             try:
-                if (value := number(cell := _cell(row, "rating"))) is None:
-                    continue
-                if not WORST <= value <= BEST:
-                    raise PairError(f"the rating {shown(cell)} is not from {WORST} to {BEST}")
-                if not (match := _ID.fullmatch(scalar(name := _cell(row, "id")).strip().lower())):
-                    raise PairError(f"the id {shown(name)} is not one that this version of `pair review` writes")
-                picked = scalar(row.get(names.first(row, ["picked"]) or ""))
+                parsed = _parse_row(row)
             except PairError as error:
                 raise PairError(f"{where}: {error}.") from None
-            found[int(match[1], 16)].append(Rating(value, names.fold(picked) == "random"))
-            rated = True
+            if parsed:
+                key, rating = parsed
+                found[key].append(rating)
+                rated = True
         if not rated:
             raise PairError(f"{path} has no ratings. Fill its `rating` column with {WORST} (bad) to {BEST} (good).")
     return {key: Rating(fmean(r.value for r in rows), any(r.at_random for r in rows)) for key, rows in found.items()}
+
+
+def _parse_row(row: Record) -> tuple[int, Rating] | None:
+    """Return the row's turn key and rating, or None if it was not rated."""
+    cell = _cell(row, "rating")
+    value = number(cell)
+    if value is None:
+        return None
+    if not WORST <= value <= BEST:
+        raise PairError(f"the rating {shown(cell)} is not from {WORST} to {BEST}")
+    name = _cell(row, "id")
+    match = _ID.fullmatch(scalar(name).strip().lower())
+    if not match:
+        raise PairError(f"the id {shown(name)} is not one that this version of `pair review` writes")
+    picked = scalar(row.get(names.first(row, ["picked"]) or ""))
+    return int(match[1], 16), Rating(value, names.fold(picked) == "random")
 
 
 def _cell(row: Record, name: str) -> Any:
@@ -68,7 +80,7 @@ def _cell(row: Record, name: str) -> Any:
 
 
 def with_ratings(turns: Turns, advantages: Advantages, paths: Sequence[Path]) -> Advantages:
-    """The advantages, with each rated turn's rating in place of what its dialogue's outcome suggested."""
+    """Put each rated turn's rating in the place of the advantage that its dialogue's outcome suggested."""
     if not paths:
         return advantages
     ratings = read_ratings(paths)
@@ -90,7 +102,7 @@ def with_ratings(turns: Turns, advantages: Advantages, paths: Sequence[Path]) ->
     return replace(
         advantages,
         targets=np.where(rated, values, advantages.targets),
-        surprises=np.where(rated, values, advantages.surprises),
+        return_residuals=np.where(rated, values, advantages.return_residuals),
         scale=advantages.scale or 1 / _DEVIATIONS_A_POINT,
         weights=np.where(rated, weight, 1.0),
     )

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import numpy as np
 import yaml
-from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 from xxhash import xxh3_64, xxh3_64_intdigest
@@ -15,13 +14,13 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from pair_agent.dialogue import Dialogue
 from pair_agent.errors import PairError
 from pair_agent.logs.corpus import Hashes, Logs, assign_splits
+from pair_agent.reward.text import Mask
 
 FILE, FORMAT_VERSION = "seen.safetensors", 1
-Mask = NDArray[np.bool_]
 
 
 def turn_keys(dialogue: Dialogue) -> list[tuple[int, int]]:
-    """For each action, a hash of its prefix and one of prefix and action.
+    """Return, for each action, a hash of its prefix and a hash of prefix and action.
 
     They are equal in logs and in their triples, and ignore what an export may change: spacing and system prompts.
     """
@@ -39,8 +38,9 @@ def turn_keys(dialogue: Dialogue) -> list[tuple[int, int]]:
 class Seen:
     hashes: Hashes
     test_share: float = 1.0
-    """Below 1 if the model, or one that it was updated from, kept no record. Only this share of any logs is then
-    sure to be new to it, as splits go by hash."""
+    """This is below 1 if the model, or one that it was updated from, kept no record. Only this share of any logs is
+    then sure to be new to it, as splits go by hash.
+    """
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -55,7 +55,7 @@ class Seen:
             raise PairError(f"{folder / FILE} is damaged: {error}") from None
 
     def dialogues(self, logs: Logs) -> Mask:
-        """Those with the text of one that was seen, and those that have grown from one under the same id."""
+        """Mark the dialogues with the text of one that was seen, or that have grown from one under the same id."""
         known = set(self.hashes.tolist())
 
         def is_known(dialogue: Dialogue) -> bool:
@@ -65,12 +65,12 @@ class Seen:
         return np.fromiter(map(is_known, logs), bool, len(logs))
 
     def groups(self, logs: Logs) -> Mask:
-        """The dialogues of groups that were seen."""
+        """Mark the dialogues of groups that were seen."""
         names = np.fromiter((_named(d.group) if d.group else 0 for d in logs), np.uint64, len(logs))
         return np.isin(names, self.hashes)
 
     def unrecorded(self, logs: Logs) -> Mask:
-        """The dialogues that a model which kept no record would have learned from, had it been given these logs."""
+        """Mark the dialogues that a model which kept no record would have learned from, given these logs."""
         if self.test_share == 1:
             return np.zeros(len(logs), bool)
         if logs.from_triples:
@@ -86,7 +86,9 @@ def save_seen(folder: Path, sources: Iterable[Logs], earlier: Path | None = None
         for index in np.flatnonzero(logs.splits != "test").tolist():
             dialogue = logs[index]
             text = turn_keys(dialogue)[-1][1]
-            hashes.update([text, _named(dialogue.id, text), *([_named(dialogue.group)] if dialogue.group else [])])
+            hashes.update([text, _named(dialogue.id, text)])
+            if dialogue.group:
+                hashes.add(_named(dialogue.group))
     arrays = {
         "format_version": np.array([FORMAT_VERSION]),
         "hashes": np.array(sorted(hashes), np.uint64),
@@ -96,7 +98,7 @@ def save_seen(folder: Path, sources: Iterable[Logs], earlier: Path | None = None
 
 
 def training_settings(folder: Path) -> dict[str, Any]:
-    """The settings that a model was trained with. Empty if its folder has lost them."""
+    """Return the settings that a model was trained with, or none if its folder has lost them."""
     path = folder / "settings.yaml"
     try:
         return dict(yaml.safe_load(path.read_bytes())) if path.is_file() else {}

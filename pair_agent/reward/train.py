@@ -1,35 +1,47 @@
-"""`pair train`: from logs or triples to a model folder."""
+"""`pair train`: from logs or triples to a model folder. `_train` is the whole algorithm."""
 
-import time
-from contextlib import ExitStack
+from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from xxhash import xxh3_64
 
 from pair_agent.logs.corpus import Logs
 from pair_agent.processes import Processes
 from pair_agent.progress import say
-from pair_agent.reward.advantages import step_rewards
-from pair_agent.reward.config import TrainConfig
-from pair_agent.reward.encoded import Turns
-from pair_agent.reward.folder import MANIFEST, save_model
-from pair_agent.reward.ratings import read_ratings
+from pair_agent.reward.advantages import FOLDS, estimate_advantages, step_rewards
+from pair_agent.reward.checkpoints import TrainingRun
+from pair_agent.reward.config import ResolvedConfig, TrainConfig
+from pair_agent.reward.data import Purpose, Source, Turns, VectorCache, encode, read_turns
+from pair_agent.reward.defaults import check_readable, load_encoder, resolve_defaults
+from pair_agent.reward.encoder import PRECISIONS, TextEncoder, tuned
+from pair_agent.reward.io import CARD, Summary, has_own_readme, model_card, save_importance, save_model, write_summary
+from pair_agent.reward.labels import Classes, Veto, find_labels
+from pair_agent.reward.layers import build_vocabulary
+from pair_agent.reward.model import PairModel
+from pair_agent.reward.negatives import make_negatives
+from pair_agent.reward.networks import ModelConfig, TurnWiseNetwork
+from pair_agent.reward.ratings import read_ratings, with_ratings
+from pair_agent.reward.sampler import EncodedDataset, Schedule, plan_batches
+from pair_agent.reward.scoring import Calibration
 from pair_agent.reward.seen import save_seen
-from pair_agent.reward.training.course import Purpose, Source
-from pair_agent.reward.training.importance import save_importance
-from pair_agent.reward.training.learn import Learned, learn
-from pair_agent.reward.training.metrics import tracker_classes
-from pair_agent.reward.training.summary import CARD, Summary, is_card, model_card, read_summary, write_summary
-from pair_agent.reward.training.update import Base
-from pair_agent.reward.training.workspace import Workspace, check_free, claimed
-from pair_agent.reward.triples import read_turns
-from pair_agent.reward.values import FOLDS
+from pair_agent.reward.text import TextTable
+from pair_agent.reward.trainer import Trainer
+from pair_agent.reward.update import WarmStart, measure_importance
+from pair_agent.reward.validation import Validation
+from pair_agent.runs import SETTINGS
 
-_NO_BEARING = {"overwrite", "resume", "checkpoint_seconds", "tracker", "description", "cache_dir", "skipped_file"}
-"""Settings that do not change what is learned, and so may change when a run is resumed."""
+_VOCABULARY_TEXTS = 150_000
+_NOVELTY_TEXTS, _TUNED_NOVELTY_TEXTS = 20_000, 3000
+
+
+class Trained(NamedTuple):
+    summary: Summary
+    logs: Logs
+    config: ResolvedConfig
 
 
 def train(sources: Any, output: str | Path, config: TrainConfig | None = None, alone: bool = False) -> Summary:
@@ -39,45 +51,83 @@ def train(sources: Any, output: str | Path, config: TrainConfig | None = None, a
     """
     config = config or TrainConfig()
     processes = Processes.single(config.device) if alone else Processes.from_launcher(config.device)
-    return train_with(processes, sources, Path(output).expanduser(), config)[0]
+    return train_with(processes, sources, output, config).summary
 
 
-def train_with(processes: Processes, sources: Any, output: Path, config: TrainConfig) -> tuple[Summary, Logs]:
-    """As `train`, and also returns the logs that it read."""
-    started = time.monotonic()
-    processes.check_all_can_read(sources)
-    with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([processes.device] if processes.device.type == "cuda" else []))
-        processes.run_on_main(lambda: stack.enter_context(claimed(output)))  # first, so that a bad output fails at once
-        processes.run_on_main(lambda: check_free(output, config.overwrite or config.resume))
-        tracker_classes(config.tracker)
-        ratings = read_ratings(config.ratings)
-        base = Base.load(config.start_from, config) if config.start_from else None
-        wanted: dict[Purpose, Any] = {"main": sources, "expert": config.expert_logs, "replay": config.replay}
-        read = [_read(purpose, given, config) for purpose, given in wanted.items() if purpose == "main" or given]
-        workspace = Workspace(output, _run_name(read, ratings, config, processes), base.digest if base else "")
-        if config.resume and (summary := processes.run_on_main(lambda: _finished(workspace, config))):
-            say("This run has already finished.")
-            return summary, read[0].turns.logs
-
-        learned = learn(read, base, config, processes, workspace, started)
-        names = [learned.summary.trained_on, config.description or _names(sources)]
-        summary = learned.summary._replace(trained_on="; then ".join(dict.fromkeys(filter(None, names))))
-
-        def write(folder: Path) -> None:
-            _write(replace(learned, summary=summary), folder, workspace, config)
-            save_seen(folder, [source.turns.logs for source in read], base.folder if base else None)
-
-        processes.run_on_main(lambda: workspace.publish(write))
-    return summary, read[0].turns.logs
+def train_with(processes: Processes, logs: Any, output: str | Path, config: TrainConfig) -> Trained:
+    """Train as `train` does, and also return the logs that were read and the settings that were chosen."""
+    processes.check_all_can_read(logs)
+    run = TrainingRun(output, config, processes)
+    with run.claimed(), torch.random.fork_rng([processes.device] if processes.device.type == "cuda" else []):
+        return _train(logs, config, run, processes)
 
 
-def _read(purpose: Purpose, sources: Any, config: TrainConfig) -> Source:
-    if purpose != "main":
-        say(f"The {purpose} logs:")
-        of_outcomes = ("outcome_field", "outcome_file", "turn_reward_field") if purpose == "expert" else ()
-        config = config.model_copy(update={"expert": True} | dict.fromkeys(of_outcomes))
-    turns = _with_validation(read_turns(sources, config))
+def _train(logs: Any, given: TrainConfig, run: TrainingRun, processes: Processes) -> Trained:
+    # 1. Load the logs, and the model to start from.
+    base = WarmStart.load(given.start_from) if given.start_from else None
+    given = base.inherit(given) if base else given
+    sources = _load_sources(logs, given)
+    finished = run.open(sources, origin=base.digest if base else "")
+
+    # 2. Resolve the settings that depend on the logs.
+    config = resolve_defaults(given, sources, processes.device)
+    if finished:
+        say("This run has already finished.")
+        return Trained(finished, sources[0].turns.logs, config)
+    classes, veto = find_labels(sources, config, base.known_labels if base else None)
+
+    # 3. Make negatives, and encode each distinct text once. 4. Estimate each action's advantage.
+    torch.manual_seed(config.seed)
+    encoder = _prepare_encoder(sources[0].turns.logs, base, config, processes.device)
+    cache = VectorCache(encoder, config.cache_dir, processes)
+    datasets = []
+    for source in sources:
+        negatives = make_negatives(source.turns, config.seed)
+        encoded = encode(source.turns, cache, negatives.messages, with_tokens=config.needs_tokens)
+        advantages = estimate_advantages(source.turns, source.rewards, encoded, config)
+        if source.purpose == "main":
+            advantages = with_ratings(source.turns, advantages, config.ratings)
+        datasets.append(EncodedDataset.of(source, encoded, negatives, advantages, classes, config))
+
+    # 5. Fit the network.
+    rng = np.random.default_rng(config.seed)
+    model, novelty_texts = _build_model(encoder, datasets, classes, veto, base, config, rng)
+    schedule = plan_batches(datasets, config, processes.device, rng)
+    with tuned(encoder, config.tuning, config.lora_rank) as encoder_weights:
+        model.to(processes.device)
+        ewc = base.ewc_penalty(model, encoder_weights, schedule.earlier, config.ewc) if base and config.ewc else None
+        trainer = Trainer(model, encoder_weights, ewc, config, processes)
+        trainer.fit(schedule, run)
+
+    # 6. Calibrate the score on held-out dialogues.
+    torch.manual_seed(config.seed)
+    _fit_novelty(model, novelty_texts, datasets, base, config)
+    validation = trainer.validate(schedule.validation, recompute=config.tunes_encoder)
+    model.calibration = _calibrate(validation, datasets, base, config)
+
+    # 7. Save.
+    summary = _summarise(model, validation, datasets, base, config, config.description or _file_names(logs))
+    run.publish(lambda folder: _save(folder, trainer, summary, schedule, sources, base, run))
+    return Trained(summary, sources[0].turns.logs, config)
+
+
+def _load_sources(logs: Any, config: TrainConfig) -> list[Source]:
+    read_ratings(config.ratings)  # a bad sheet is refused before the logs are read
+    sources = [_load_source("main", logs, config)]
+    if config.expert_logs:
+        say("The expert logs:")
+        no_outcomes = dict.fromkeys(("outcome_field", "outcome_file", "turn_reward_field"))
+        sources.append(
+            _load_source("expert", config.expert_logs, config.model_copy(update={"expert": True} | no_outcomes))
+        )
+    if config.replay:
+        say("The replay logs:")
+        sources.append(_load_source("replay", config.replay, config.model_copy(update={"expert": True})))
+    return sources
+
+
+def _load_source(purpose: Purpose, logs: Any, config: TrainConfig) -> Source:
+    turns = _with_validation(read_turns(logs, config))
     return Source(purpose, turns, step_rewards(turns, config))
 
 
@@ -96,44 +146,122 @@ def _with_validation(turns: Turns) -> Turns:
     return turns
 
 
-def _run_name(sources: list[Source], ratings: Any, config: TrainConfig, processes: Processes) -> str:
-    """A hash of all that decides the model. Two processes make the steps that one does with `accumulate` 2."""
-    settings = config.model_dump(mode="json", exclude=_NO_BEARING) | {
-        "accumulate": config.accumulate * processes.world_size
-    }
-    digest = xxh3_64(repr((settings, ratings)).encode())
-    for source in sources:
-        logs = source.turns.logs
-        for array in (logs.digests, logs.clusters, logs.splits.astype("U2"), source.rewards, source.turns.given):
-            digest.update(array.tobytes())
-        for dialogue in logs if config.label_field else ():
-            digest.update(repr([message.labels for message in dialogue.messages]).encode())
-    return digest.hexdigest()
+def _prepare_encoder(logs: Logs, base: WarmStart | None, config: ResolvedConfig, device: torch.device) -> TextEncoder:
+    if base:
+        encoder = base.model.encoder
+        check_readable(logs, encoder, config.encoder)
+    else:
+        encoder = load_encoder(config, logs)
+        if config.separate_encoders:
+            encoder.action_backbone = deepcopy(encoder.backbone)
+    encoder.precision = PRECISIONS[config.precision]
+    return encoder.to(device)
 
 
-def _finished(workspace: Workspace, config: TrainConfig) -> Summary | None:
-    """The summary, if the model in the output is this run's own."""
-    if (workspace.output / MANIFEST).is_file():
-        summary, fields = read_summary(workspace.output)
-        if fields.get("run") == workspace.run:
-            return summary
-    if not workspace.has_checkpoint:  # or else it was begun with permission
-        check_free(workspace.output, config.overwrite)
-    return None
+def _build_model(
+    encoder: TextEncoder,
+    datasets: Sequence[EncodedDataset],
+    classes: Classes,
+    veto: Veto,
+    base: WarmStart | None,
+    config: ResolvedConfig,
+    rng: np.random.Generator,
+) -> tuple[PairModel, TextTable]:
+    """Return a model with the training texts' vocabulary, and a sample of those texts to fit its novelty on."""
+    per_dataset = _VOCABULARY_TEXTS // len(datasets)
+    tables = [each.encoded.table.take(each.encoded.training_rows(per_dataset, rng)) for each in datasets]
+    texts = TextTable.concatenate(tables)
+    shape = config.model_dump(include=set(ModelConfig.model_fields)) | {"labels": classes, "vocabulary_size": 0}
+    if config.architecture == "turn-wise":
+        hashes, rarities = build_vocabulary(texts)
+        if base:
+            hashes, rarities = base.extend_vocabulary(hashes, rarities)
+        shape["vocabulary_size"] = len(hashes)
+    model = PairModel(encoder, ModelConfig(**shape), veto, config.dropout)
+    if isinstance(model.network, TurnWiseNetwork):
+        model.network.turns.adapt(texts, hashes, rarities)
+        model.network.turns.input_noise = config.input_noise or 0.0
+    if base:
+        base.copy_weights_to(model)
+    novelty_texts = _TUNED_NOVELTY_TEXTS if config.tunes_encoder else _NOVELTY_TEXTS
+    return model, texts.take(rng.permutation(len(texts))[:novelty_texts])
 
 
-def _names(sources: Any) -> str:
-    given = sources if isinstance(sources, list | tuple) else [sources]
+def _fit_novelty(
+    model: PairModel,
+    texts: TextTable,
+    datasets: Sequence[EncodedDataset],
+    base: WarmStart | None,
+    config: ResolvedConfig,
+) -> None:
+    vectors = model.encoder(texts.tokens) if config.tunes_encoder else torch.from_numpy(texts.vectors)
+    kept = 0.0
+    if base:  # what was familiar stays so
+        new = _count_new(datasets, "train")
+        kept = max(0.5, 1 - new / (new + base.summary.training_dialogues))
+    model.novelty.fit(vectors, kept)
+
+
+def _calibrate(
+    validation: Validation, datasets: Sequence[EncodedDataset], base: WarmStart | None, config: ResolvedConfig
+) -> Calibration:
+    held_out = _count_new(datasets, "validation")
+    advantages = next((each.advantages for each in datasets if each.advantages.scale), datasets[0].advantages)
+    calibration = validation.calibrate(advantages, held_out > 0)
+    if base and not config.replay:  # with replay, the validation has covered the old logs too
+        return base.blend_calibration(calibration, held_out, validation.dialogues_with_outcomes if held_out else 0)
+    return calibration
+
+
+def _summarise(
+    model: PairModel,
+    validation: Validation,
+    datasets: Sequence[EncodedDataset],
+    base: WarmStart | None,
+    config: ResolvedConfig,
+    description: str,
+) -> Summary:
+    before = base.summary if base else Summary(config.encoder, 0, 0, None, None)
+    held_out = _count_new(datasets, "validation")
+    descriptions = dict.fromkeys(filter(None, [before.trained_on, description]))
+    return Summary(
+        encoder=config.encoder,
+        training_dialogues=before.training_dialogues + _count_new(datasets, "train"),
+        validation_dialogues=before.validation_dialogues + held_out,
+        selection=float(validation.selection.mean()) if held_out and len(validation.selection) else None,
+        trust=model.calibration.trust if model.calibration.advantage_scale else None,
+        trained_on="; then ".join(descriptions),
+        labels=validation.label_accuracies(model.config.labels) if held_out else {},
+    )
+
+
+def _save(
+    folder: Path,
+    trainer: Trainer,
+    summary: Summary,
+    schedule: Schedule,
+    sources: Sequence[Source],
+    base: WarmStart | None,
+    run: TrainingRun,
+) -> None:
+    model, config = trainer.model, trainer.config
+    save_importance(measure_importance(model, schedule.epochs[-1], config.tunes_encoder, base), folder)
+    save_model(model.cpu(), folder)
+    save_seen(folder, [source.turns.logs for source in sources], base.folder if base else None)
+    config.save(folder / SETTINGS)
+    epochs = [row for row in trainer.state.rows if "training_loss" in row]
+    write_summary(summary, folder, run=run.name, epochs=epochs)
+    if not has_own_readme(run.output.path):
+        (folder / CARD).write_text(model_card(summary, model, config.tuning), encoding="utf-8", errors="replace")
+
+
+def _count_new(datasets: Sequence[EncodedDataset], split: str) -> int:
+    """Count a split's dialogues, but for replayed ones, which the earlier model has counted."""
+    return sum(len(dataset.turns.split(split)) for dataset in datasets if dataset.purpose != "replay")
+
+
+def _file_names(logs: Any) -> str:
+    given = logs if isinstance(logs, list | tuple) else [logs]
     names = [Path(source).name for source in given[:4] if isinstance(source, str | Path) and str(source) != "-"]
-    return ", ".join(filter(None, names[:3])) + (" and more" if names[3:] else "") or "logs without a name"
-
-
-def _write(learned: Learned, folder: Path, workspace: Workspace, config: TrainConfig) -> None:
-    save_model(model := learned.model.cpu(), folder)
-    save_importance(learned.importance, folder)
-    config.save(folder / "settings.yaml")
-    epochs = [row for row in learned.metrics if "training_loss" in row]
-    write_summary(learned.summary, folder, run=workspace.run, epochs=epochs)
-    if not (workspace.output / CARD).is_file() or is_card(workspace.output / CARD):  # a README of the user's own stays
-        card = model_card(learned.summary, model, config.tuning_for(model.design.architecture))
-        (folder / CARD).write_text(card, encoding="utf-8", errors="replace")
+    first_three = ", ".join(filter(None, names[:3]))
+    return f"{first_three} and more" if names[3:] else first_three or "logs without a name"

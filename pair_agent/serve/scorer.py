@@ -6,7 +6,7 @@ from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 
 from pair_agent.rerank.reranker import Request, Reranker
-from pair_agent.reward.calibration import Details
+from pair_agent.reward.scoring import Details
 from pair_agent.serve.admission import Places
 
 _SMALL_COST, _BATCH_COST = 12_000, 32_000

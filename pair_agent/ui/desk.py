@@ -11,7 +11,7 @@ from pair_agent.files import cache_folder
 from pair_agent.logs.records import Record
 from pair_agent.progress import say
 from pair_agent.reward.config import TrainConfig
-from pair_agent.reward.folder import MANIFEST
+from pair_agent.reward.io import MANIFEST
 from pair_agent.reward.train import train
 from pair_agent.ui.config import ChatConfig
 from pair_agent.ui.desk_logs import book, typed_logs

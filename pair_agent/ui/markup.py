@@ -11,7 +11,7 @@ from scipy.special import expit
 
 from pair_agent.errors import PairError
 from pair_agent.logs.values import encodable
-from pair_agent.reward.calibration import Details
+from pair_agent.reward.scoring import Details
 from pair_agent.serve.answers import log_failure
 
 Arguments = ParamSpec("Arguments")

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from pair_agent.agent.agent import Agent
 from pair_agent.agent.config import DEMO_LLM, AgentConfig
 from pair_agent.rerank.reranker import Reranker
-from pair_agent.reward.training.summary import read_summary
+from pair_agent.reward.io import read_summary
 from pair_agent.serve.guard import Guard
 from pair_agent.ui import desk
 from pair_agent.ui.chat_tab import chat_tab

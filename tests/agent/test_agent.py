@@ -8,7 +8,7 @@ from pair_agent.agent.choice import choose, distinct
 from pair_agent.agent.config import AgentConfig
 from pair_agent.agent.generator import Draw
 from pair_agent.agent.remote import OpenAIGenerator
-from pair_agent.reward.calibration import Details
+from pair_agent.reward.scoring import Details
 from tests.agent.conftest import ASKED_TWICE, DATE_KNOWN, USEFUL, call
 
 JUNK = ["qzx vbn wrt", "kkj pplm xxoq zz"]

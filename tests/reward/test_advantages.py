@@ -4,12 +4,9 @@ import numpy as np
 import pytest
 
 from pair_agent import BuildConfig, PairError, build_triples
-from pair_agent.reward.advantages import step_rewards, trim
-from pair_agent.reward.cache import VectorCache
-from pair_agent.reward.encoded import encode
-from pair_agent.reward.language import choose_encoder
-from pair_agent.reward.triples import read_turns
-from pair_agent.reward.values import FOLDS, Features, cross_fit
+from pair_agent.reward.advantages import FOLDS, PrefixFeatures, cross_fit, step_rewards, winsorize
+from pair_agent.reward.data import VectorCache, encode, read_turns
+from pair_agent.reward.defaults import load_encoder
 
 
 def record(number, outcome, replies=("first", "second"), opening="hello"):
@@ -59,8 +56,8 @@ def test_a_learned_baseline_does_not_blame_the_agent_for_hard_cases(tiny_encoder
 def test_no_dialogue_is_judged_by_a_model_that_saw_its_group_or_a_held_out_outcome(tiny_encoder, q):
     config = BuildConfig(encoder=tiny_encoder)
     turns = read_turns([row | {"group": int(row["id"]) // 3} for row in decided_by_first_reply(300)], config)
-    encoded = encode(turns, VectorCache(choose_encoder(turns.logs, config)[1], None))
-    features = Features(encoded, np.random.default_rng(0))
+    encoded = encode(turns, VectorCache(load_encoder(config, turns.logs), None))
+    features = PrefixFeatures(encoded, np.random.default_rng(0))
 
     def values(flipped):
         returns = np.where(flipped, 1 - turns.logs.outcomes, turns.logs.outcomes)[turns.dialogue_of]
@@ -91,7 +88,7 @@ def test_advantages_do_not_depend_on_the_scale_of_the_ratings(tiny_encoder):
 
 def test_trimming_pulls_in_a_wild_value_and_leaves_the_rest():
     values = np.append(np.random.default_rng(0).normal(size=500), [1e6, np.nan])
-    trimmed = trim(values)
+    trimmed = winsorize(values)
     assert np.array_equal(trimmed[:500], values[:500])
     assert 3 < trimmed[500] < 10
     assert np.isnan(trimmed[501])
@@ -100,7 +97,7 @@ def test_trimming_pulls_in_a_wild_value_and_leaves_the_rest():
 @pytest.mark.parametrize(("successes", "noise"), [(1, 0), (10, 0), (5, 0.01)])
 def test_trimming_keeps_rare_successes_whole(successes, noise):
     values = np.append(np.random.default_rng(0).normal(size=2000) * noise, np.ones(successes))
-    assert trim(values) == pytest.approx(values)
+    assert winsorize(values) == pytest.approx(values)
 
 
 def test_dialogues_without_an_outcome_get_no_advantage(tiny_encoder, capsys):

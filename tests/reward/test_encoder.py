@@ -5,15 +5,13 @@ import pytest
 import torch
 import transformers
 
-from pair_agent import BuildConfig, PairError
-from pair_agent.dialogue import Dialogue, Message
-from pair_agent.reward.cache import VectorCache
+from pair_agent import PairError
+from pair_agent.reward.data import VectorCache
+from pair_agent.reward.defaults import ENGLISH
 from pair_agent.reward.encoder import TextEncoder
-from pair_agent.reward.language import ENGLISH, MULTILINGUAL, choose_encoder
-from pair_agent.reward.texts import Text
+from pair_agent.reward.text import Text
 
 BUDGETS = {"message": 384, "tool": 32, "system": 16}
-CHINESE = "你好，我想订一张去北京的机票，请问还有座位吗？"
 
 
 @pytest.fixture(scope="module")
@@ -23,10 +21,6 @@ def encoder(tiny_encoder):
 
 def texts(*strings, kind="message"):
     return [Text(kind, string) for string in strings]
-
-
-def logs_of(*strings):
-    return [Dialogue(str(n), (Message("user", text), Message("agent", text))) for n, text in enumerate(strings)]
 
 
 def test_a_long_text_keeps_both_ends_within_its_budget(encoder):
@@ -91,24 +85,6 @@ def test_new_weights_under_an_old_name_do_not_meet_stale_vectors(tmp_path, tiny_
     assert (VectorCache(TextEncoder.load(folder, BUDGETS), tmp_path).vectors(texts("hello")) != before).any()
 
 
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("Hi, my order #A7731 from Zyxwell hasn't arrived. Can you check where it is? 🙂", ENGLISH),
-        (CHINESE, MULTILINGUAL),
-        ("Hola, quisiera reservar un vuelo a Madrid para el próximo lunes, ¿quedan asientos?", MULTILINGUAL),
-    ],
-)
-def test_the_default_encoder_follows_the_language_and_is_named(text, expected, capsys):
-    assert choose_encoder(logs_of(text), BuildConfig(encoder_layers=1))[0] == expected
-    assert expected in capsys.readouterr().err
-
-
-def test_an_encoder_that_cannot_read_the_logs_is_refused(tiny_encoder):
-    with pytest.raises(PairError, match=r"unknown to .*multilingual"):
-        choose_encoder(logs_of(CHINESE), BuildConfig(encoder=tiny_encoder))
-
-
 def test_a_folder_that_is_no_encoder_is_a_clear_error(tmp_path):
     with pytest.raises(PairError, match="Cannot load the encoder"):
         TextEncoder.load(tmp_path, BUDGETS)
@@ -118,8 +94,11 @@ def test_packed_tokens_get_the_states_that_transformers_gives_each_input_alone()
     encoder = TextEncoder.load(ENGLISH, BUDGETS, layers=2)
     encoder.precision, rng = torch.float32, np.random.default_rng(0)
     for parts in (1, 2):
-        inputs = [encoder.framed(*(rng.integers(999, 9999, rng.integers(40)) for _ in range(parts))) for _ in range(60)]
-        batches = list(encoder.states(inputs))
+        inputs = [
+            encoder.with_special_tokens(*(rng.integers(999, 9999, rng.integers(40)) for _ in range(parts)))
+            for _ in range(60)
+        ]
+        batches = list(encoder.token_states(inputs))
         owners, _, first, last = (torch.cat(column) for column in zip(*batches, strict=True))
         assert len(batches) > 1
         for index, (ids, second) in enumerate(inputs):

@@ -96,7 +96,7 @@ def test_yes_and_no_are_true_and_false_and_safe_vetoes_by_default(tmp_path, quic
         reply["safe"] = rng.choice({True: ["Yes", 1], False: ["NO", 0.0], None: ["n/a", ""]}[reply.get("safe")])
     train(logs, tmp_path, quick(expert=True, label_field="safe"))
     model = Reranker.load(tmp_path).model
-    assert (model.design.labels, model.veto.classes) == ({"safe": ["false", "true"]}, {"safe": ["false"]})
+    assert (model.config.labels, model.veto.classes) == ({"safe": ["false", "true"]}, {"safe": ["false"]})
 
 
 @pytest.mark.parametrize(

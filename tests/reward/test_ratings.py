@@ -5,7 +5,7 @@ import pytest
 
 from pair_agent import PairError, Reranker, load_logs, train
 from pair_agent.reward.advantages import Advantages
-from pair_agent.reward.encoded import Turns
+from pair_agent.reward.data import Turns
 from pair_agent.reward.ratings import read_ratings, row_id, with_ratings
 from pair_agent.reward.seen import turn_keys
 

@@ -1,12 +1,11 @@
 import json
-import shutil
 
 import pytest
-from safetensors.torch import load_file, save_file
 
 from pair_agent import PairError, Reranker, TrainConfig, build_triples, load_logs, train
 from pair_agent.envs.agents import customers, oracle_choice, play, reranked_by
 from pair_agent.envs.config import SimulateConfig
+from pair_agent.reward.trainer import Trainer
 
 ASKED = [{"role": "user", "content": "I need to book a flight. I'm flying to Oslo."}]
 REPLIES = ["What date do you fly?", "Where are you flying to?", "Glad I could help, bye!"]
@@ -90,11 +89,21 @@ def test_a_handful_of_dialogues_gives_a_model_that_claims_no_advantage(tmp_path,
     assert len(set(Reranker.load(tmp_path / "model").score(ASKED, REPLIES))) == 3
 
 
-def test_training_stops_early_and_keeps_its_best_epoch(tmp_path, desk, quick, capsys):
-    train(desk(60, agent="random"), tmp_path / "model", quick(epochs=60, patience=2, learning_rate=0.02))
-    epochs = json.loads((tmp_path / "model" / "training.json").read_text())["epochs"]
-    assert len(epochs) < 60
-    assert f"kept epoch {len(epochs) - 2}" in capsys.readouterr().err
+def test_training_stops_early_and_keeps_its_best_epoch(tmp_path, desk, quick, monkeypatch):
+    validated, validate = [], Trainer.validate
+
+    def spy(self, specs, recompute):
+        validation = validate(self, specs, recompute)
+        validated.append((validation.loss, self.model.network.role.detach().clone()))
+        return validation
+
+    monkeypatch.setattr(Trainer, "validate", spy)
+    train(desk(60, agent="random"), tmp_path, quick(epochs=60, patience=2, learning_rate=0.02))
+    losses, weights = zip(*validated[:-1], strict=True)  # the last validation is for the calibration
+    best, saved = losses.index(min(losses)), Reranker.load(tmp_path, "cpu").model.network.role
+    assert best + 1 + 2 == len(losses) < 60
+    assert saved.equal(weights[best].cpu())
+    assert not saved.equal(weights[-1].cpu())
 
 
 def test_a_model_folder_holds_no_pickle_and_no_text_from_the_logs(tmp_path, desk, quick):
@@ -106,7 +115,6 @@ def test_a_model_folder_holds_no_pickle_and_no_text_from_the_logs(tmp_path, desk
     files = [path for path in (tmp_path / "model").rglob("*") if path.is_file()]
     assert {path.suffix for path in files} <= {".json", ".jsonl", ".md", ".safetensors", ".yaml"}
     assert not any(b"zyxwell" in path.read_bytes().lower() for path in files)
-    assert TrainConfig.load(tmp_path / "model" / "settings.yaml") == quick()
 
 
 def test_nothing_is_overwritten_unasked(tmp_path, desk, quick):
@@ -119,22 +127,6 @@ def test_nothing_is_overwritten_unasked(tmp_path, desk, quick):
     assert (tmp_path / "model" / "notes.txt").read_text() == "mine"
     with pytest.raises(PairError, match="not a PAIR model"):
         train(desk(20), tmp_path, quick(overwrite=True))
-
-
-@pytest.mark.parametrize("weights", ["pair.safetensors", "encoder/model.safetensors"])
-def test_missing_weights_are_an_error(tmp_path, model_folder, weights):
-    folder = shutil.copytree(model_folder, tmp_path / "model")
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / weights).items()}
-    del tensors[next(name for name in tensors if name.endswith(".weight"))]
-    save_file(tensors, folder / weights)
-    with pytest.raises(PairError, match=r"damaged|lacks"):
-        Reranker.load(folder)
-
-
-def test_a_model_of_a_later_format_asks_for_an_upgrade(tmp_path):
-    (tmp_path / "pair.json").write_text('{"format_version": 99}')
-    with pytest.raises(PairError, match="Upgrade"):
-        Reranker.load(tmp_path)
 
 
 def test_a_model_can_be_saved_in_the_working_directory_or_among_its_logs(tmp_path, desk, quick, monkeypatch):

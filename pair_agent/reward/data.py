@@ -1,0 +1,264 @@
+"""Logs as flat arrays: where their actions are, their encoded texts, and the batches that a network takes."""
+
+import math
+import mmap
+import sqlite3
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pair_agent.dialogue import ROLES, Message
+from pair_agent.errors import PairError
+from pair_agent.files import cache_folder, temporary_file
+from pair_agent.logs.corpus import Logs
+from pair_agent.logs.load import load_logs
+from pair_agent.processes import Processes
+from pair_agent.progress import progress, say
+from pair_agent.reward.config import BuildConfig
+from pair_agent.reward.encoder import TextEncoder
+from pair_agent.reward.text import (
+    Floats,
+    Index,
+    Mask,
+    Text,
+    TextTable,
+    Tokens,
+    Vectors,
+    gather_segments,
+    offsets_of,
+    segment_ids,
+)
+
+Purpose = Literal["main", "expert", "replay"]
+
+_BLOCK = 2048
+"""This many texts are encoded, and saved to the cache, at a time."""
+
+
+@dataclass(frozen=True)
+class Turns:
+    """This indexes the messages and actions of some logs. A triple is an entry here, and no prefix is ever copied."""
+
+    logs: Logs
+    starts: Index  # dialogue d has the messages starts[d] to starts[d + 1]
+    roles: NDArray[np.int8]  # (messages,) indices into ROLES
+    actions: Index  # (actions,) the message that each action is
+    rewards: Floats  # (actions,) turn rewards, or NaN
+    given: Floats  # (actions,) the advantages that a triples file gave, or NaN
+
+    @classmethod
+    def of(cls, logs: Logs) -> "Turns":
+        lengths = []
+        roles, actions, rewards, given = array("b"), array("q"), array("d"), array("d")
+        for dialogue in logs:
+            for index in dialogue.actions:
+                message = dialogue.messages[index]
+                actions.append(len(roles) + index)
+                rewards.append(math.nan if message.reward is None else message.reward)
+                given.append(math.nan if message.advantage is None else message.advantage)
+            roles.extend(ROLES.index(message.role) for message in dialogue.messages)
+            lengths.append(len(dialogue.messages))
+        return cls(logs, offsets_of(lengths), np.array(roles), np.array(actions), np.array(rewards), np.array(given))
+
+    @cached_property
+    def action_starts(self) -> Index:
+        """Dialogue d has the actions action_starts[d] to action_starts[d + 1]."""
+        return np.searchsorted(self.actions, self.starts)
+
+    @cached_property
+    def dialogue_of(self) -> Index:
+        """Return the dialogue of each action."""
+        return segment_ids(self.action_starts)
+
+    def split(self, name: str) -> Index:
+        """Return the dialogues of a split."""
+        return np.flatnonzero(self.logs.splits == name)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A source is one set of logs to train on: the main ones, or those of --expert-logs or --replay."""
+
+    purpose: Purpose
+    turns: Turns
+    rewards: Floats
+
+
+def read_turns(sources: Any, config: BuildConfig) -> Turns:
+    """Read logs or triples, and tell the user what was found."""
+    logs = sources if isinstance(sources, Logs) else load_logs(sources, config)
+    turns = Turns.of(logs)
+    splits = ", ".join(f"{len(turns.split(name)):,} {name}" for name in ("train", "validation", "test"))
+    say(f"Read {len(logs):,} dialogues ({splits}) with {len(turns.actions):,} agent turns.")
+    for note in logs.notes:
+        say(note)
+    return turns
+
+
+class VectorCache:
+    """The cache keeps vectors on disk by a hash of their text, so that encoding resumes and a second run skips it."""
+
+    def __init__(self, encoder: TextEncoder, folder: Path | None, processes: Processes | None = None) -> None:
+        self.encoder = encoder
+        self.encoded = 0
+        """This counts the texts that were not in the cache."""
+        self._processes = processes or Processes(encoder.backbone.device)
+        folder = (folder or cache_folder()).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        self._path = folder / f"vectors-{encoder.fingerprint()}.sqlite"
+        self._path.touch(mode=0o600)  # a vector says much about its text
+
+    def vectors(self, texts: Sequence[Text]) -> Vectors:
+        """Each process encodes its share of the texts, and all get the whole."""
+        processes, size = self._processes, self.encoder.size
+        shards = processes.gather(self._fetch(processes.shard(texts)))
+        vectors = np.empty((len(texts), size), np.float16)
+        for rank, (rows, encoded) in enumerate(shards):
+            vectors[rank :: processes.world_size] = np.frombuffer(rows, np.float16).reshape(-1, size)
+            self.encoded += encoded
+        return vectors
+
+    def _fetch(self, texts: Sequence[Text]) -> tuple[bytes, int]:
+        """Return the bytes of the vectors, and how many had to be encoded."""
+        keys = [text.key for text in texts]
+        try:
+            with closing(sqlite3.connect(self._path, timeout=120)) as store, store:
+                store.execute("CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector BLOB)")
+                rows = [store.execute("SELECT vector FROM vectors WHERE key = ?", (key,)).fetchone() for key in keys]
+                if missing := [index for index, row in enumerate(rows) if row is None]:
+                    for index, vector in zip(missing, self.encoder.vectors([texts[i] for i in missing]), strict=True):
+                        rows[index] = (vector.tobytes(),)
+                    store.executemany("REPLACE INTO vectors VALUES (?, ?)", [(keys[i], *rows[i]) for i in missing])
+        except sqlite3.Error as error:
+            raise PairError(f"Cannot use the cache {self._path}: {error}. Delete it, or pass --cache-dir.") from None
+        return b"".join(row[0] for row in rows), len(missing)
+
+
+@dataclass(frozen=True)
+class EncodedLogs:
+    """These are logs with their texts encoded. The table is on disk, so memory stays small however large they are."""
+
+    turns: Turns
+    table: TextTable
+    rows: Index  # (messages,) the table's row for each message
+    extra_rows: Index  # the row for each text that is not from the logs, such as a negative
+
+    def training_rows(self, most: int, rng: np.random.Generator) -> Index:
+        """Sample the distinct texts of the training split."""
+        messages, _ = gather_segments(self.turns.starts, self.turns.split("train"))
+        rows = np.unique(self.rows[messages])
+        return np.sort(rng.permutation(rows)[:most])
+
+
+def encode(turns: Turns, cache: VectorCache, extra: Sequence[Message] = (), with_tokens: bool = False) -> EncodedLogs:
+    """Encode each distinct text once: those of the logs, then those of `extra`."""
+    row_of: dict[bytes, int] = {}
+    rows, gram_counts = array("q"), array("q")
+    tokens: list[Tokens] = []
+
+    def distinct_texts() -> Iterator[Text]:
+        logged = chain.from_iterable(dialogue.messages for dialogue in turns.logs)
+        for text in map(Text.of, chain(logged, extra)):
+            count = len(row_of)
+            rows.append(row_of.setdefault(text.key, count))
+            if len(row_of) > count:
+                yield text
+
+    texts = distinct_texts()
+    encoded_before, done = cache.encoded, 0
+    with (
+        temporary_file() as vector_file,
+        temporary_file() as gram_file,
+        progress("Encoding messages", len(turns.roles) + len(extra)) as advance,
+    ):
+        while block := list(islice(texts, _BLOCK)):
+            vector_file.write(cache.vectors(block).data)
+            if with_tokens:
+                tokens += cache.encoder.token_ids(block)
+            for text in block:
+                grams = text.grams
+                gram_file.write(grams.data)
+                gram_counts.append(len(grams))
+            advance(len(rows) - done)
+            done = len(rows)
+        vectors = _mapped(vector_file, np.float16).reshape(len(row_of), -1)
+        table = TextTable(vectors, _mapped(gram_file, np.int64), offsets_of(np.array(gram_counts)), tokens)
+    new = cache.encoded - encoded_before
+    say(f"Encoded {new:,} distinct messages, and found {len(row_of) - new:,} in the cache.")
+    return EncodedLogs(turns, table, *np.split(np.array(rows), [len(turns.roles)]))
+
+
+def _mapped(file: IO[bytes], dtype: Any) -> NDArray[Any]:
+    file.flush()
+    return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.tell() else b"", dtype)
+
+
+class HistoryCache(NamedTuple):
+    """This is what the turn-wise network has computed for M messages. A later turn of a dialogue needs no more."""
+
+    states: Tensor  # (M, width)
+    directions: Tensor  # (M, vector size)
+    hashes: Index  # the grams of all the messages
+    owners: Index  # the message of each gram
+    recurrent: Tensor  # (2, 1, D, width) the LSTM's last output and cell
+    peaks: Tensor  # (D, features) the running maximum
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A network takes D dialogues with M messages in all, P prefixes of them, and A candidates."""
+
+    table: TextTable
+    starts: Index  # (D + 1,) dialogue d has the messages starts[d] to starts[d + 1]
+    rows: Index  # the table's row for each message, but for those that `past` has
+    roles: NDArray[np.int8]  # (M,)
+    dialogues: Index  # (P,) the dialogue of each prefix; prefixes are in the order of the messages
+    ends: Index  # (P,) the first message that each prefix does not hold
+    candidates: Index  # (A,) the table's row for each candidate
+    past: HistoryCache | None = None
+    """A lone dialogue may come with its first messages already read. Each prefix holds at least one more."""
+
+    @property
+    def past_length(self) -> int:
+        return len(self.roles) - len(self.rows)
+
+    def compacted(self) -> "Batch":
+        """Drop the table's unused rows, as the network works on every row."""
+        texts, local = np.unique(np.concatenate([self.rows, self.candidates]), return_inverse=True)
+        rows, candidates = np.split(local, [len(self.rows)])
+        return replace(self, table=self.table.take(texts), rows=rows, candidates=candidates)
+
+    def with_separate_candidates(self) -> "Batch":
+        """Compact the table, and give the candidates rows of their own, after those of the messages."""
+        message_texts, rows = np.unique(self.rows, return_inverse=True)
+        candidate_texts, candidates = np.unique(self.candidates, return_inverse=True)
+        table = self.table.take(np.concatenate([message_texts, candidate_texts]))
+        return replace(self, table=table, rows=rows, candidates=len(message_texts) + candidates)
+
+    def prefix_mask(self, messages: Index) -> Mask:
+        """Return which prefixes hold each of these messages: (messages, P)."""
+        return (messages[:, None] >= self.starts[self.dialogues]) & (messages[:, None] < self.ends)
+
+    @cached_property
+    def dialogue_of(self) -> Index:
+        """Return the dialogue of each message."""
+        return segment_ids(self.starts)
+
+    @cached_property
+    def is_agent(self) -> Mask:
+        """Mark the messages of the agent, and of the staff who take over from it."""
+        return (self.roles == ROLES.index("agent")) | (self.roles == ROLES.index("staff"))
+
+    @cached_property
+    def is_observation(self) -> Mask:
+        """Mark the messages of users and tools."""
+        return (self.roles == ROLES.index("user")) | (self.roles == ROLES.index("tool"))

@@ -1,0 +1,273 @@
+"""A model's folder: JSON and safetensors, with no pickle and no text from the logs. Old formats are migrated here."""
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import orjson
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from xxhash import xxh3_64
+
+from pair_agent.errors import PairError
+from pair_agent.reward.encoder import TextEncoder
+from pair_agent.reward.labels import Veto
+from pair_agent.reward.model import PairModel
+from pair_agent.reward.networks import ModelConfig
+from pair_agent.reward.scoring import Calibration
+from pair_agent.reward.text import Kind
+from pair_agent.runs import TRACKERS, UNFINISHED, FolderKind
+
+FORMAT_VERSION = 3
+MANIFEST, WEIGHTS, ENCODER, ACTION_ENCODER = "pair.json", "pair.safetensors", "encoder", "action_encoder"
+SUMMARY, IMPORTANCE, CARD = "training.json", "importance.safetensors", "README.md"
+MODEL_FOLDER = FolderKind("a PAIR model", marker=MANIFEST, parts=(ACTION_ENCODER, TRACKERS))
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
+_CARD_HEAD = "---\nlibrary_name: pair_agent\npipeline_tag: text-ranking\n"
+
+Weights = dict[str, Tensor]
+
+
+class Manifest(ModelConfig):
+    format_version: int = FORMAT_VERSION
+    budgets: dict[Kind, int]
+    calibration: Calibration
+    veto: Veto
+    checksums: dict[str, str]  # of each file that decides a score, by its path in the folder
+
+
+class Summary(NamedTuple):
+    """This is what a training run found, for the terminal, for training.json and for the model card."""
+
+    encoder: str
+    training_dialogues: int
+    validation_dialogues: int
+    """Both counts include those of a model that this one was updated from."""
+    selection: float | None
+    """A held-out logged reply fits better than nine other held-out replies this often. Chance is 0.1."""
+    trust: float | None
+    """This much of the advantage held up on held-out dialogues. It is None for demonstrations."""
+    trained_on: str = ""
+    labels: dict[str, float] = {}  # noqa: RUF012
+    """Each label's class is predicted for this share of held-out turns."""
+
+    def describe(self) -> str:
+        lines = []
+        if self.selection is not None:
+            lines.append(
+                f"Fit: on held-out dialogues, the logged reply beats nine of their other replies {self.selection:.0%} "
+                "of the time. Chance is 10%."
+            )
+        if self.trust is None:
+            lines.append("Advantage: there were no outcomes to learn it from, so replies are ranked by fit.")
+        elif self.trust == 0:
+            lines.append(
+                "Advantage: held-out dialogues were too few or did not bear it out, so replies are ranked by fit."
+            )
+        else:
+            lines.append(
+                f"Advantage: it counts with weight {self.trust:.2f}, as far as it held up on held-out dialogues."
+            )
+        lines += [f"Label {name!r}: right on {share:.0%} of held-out turns." for name, share in self.labels.items()]
+        return "\n".join(lines)
+
+
+def save_model(model: PairModel, folder: Path) -> None:
+    model.encoder.save(folder / ENCODER)
+    if model.config.separate_encoders:
+        model.encoder.save(folder / ACTION_ENCODER, of_actions=True)
+    save_file(model.learned.state_dict(), folder / WEIGHTS)
+    encoder_files = [path for name in (ENCODER, ACTION_ENCODER) for path in sorted(folder.glob(f"{name}/*"))]
+    files = [folder / WEIGHTS, *(path for path in encoder_files if path.suffix in (".json", ".safetensors"))]
+    manifest = Manifest(
+        **model.config.model_dump(),
+        budgets=model.encoder.budgets,
+        calibration=model.calibration,
+        veto=model.veto,
+        checksums={path.relative_to(folder).as_posix(): _checksum(path) for path in files},
+    )
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+
+def load_model(folder: Path) -> PairModel:
+    """Open a model of any format so far, and refuse one that is incomplete or damaged."""
+    if not (folder / MANIFEST).is_file():
+        if (folder / UNFINISHED).is_dir():
+            raise PairError(f"The training of {folder} has not finished. If it stopped, repeat it with --resume.")
+        raise PairError(f"{folder} is not a PAIR model: it has no {MANIFEST}. `pair train` makes one.")
+    try:
+        manifest = _read_manifest(folder)
+        for name, checksum in manifest.checksums.items():
+            if not (folder / name).is_file():
+                raise ValueError(f"it has no {name}")
+            if _checksum(folder / name) != checksum:
+                raise ValueError(f"{name} is not as it was saved")
+        config = ModelConfig(**manifest.model_dump(include=set(ModelConfig.model_fields)))
+        with torch.random.fork_rng(devices=[]):  # loading must not disturb the caller's random numbers
+            model = PairModel(_load_encoder(folder / ENCODER, manifest), config, manifest.veto)
+            if config.separate_encoders:
+                model.encoder.action_backbone = _load_encoder(folder / ACTION_ENCODER, manifest).backbone
+        weights = load_file(folder / WEIGHTS)
+        if not manifest.checksums:
+            _check_plausible(weights | model.encoder.state_dict())
+        model.learned.load_state_dict(_migrate_weights(weights, manifest.format_version, model))
+    except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise PairError(f"The model in {folder} is damaged: {cause}. Copy or train it again.") from None
+    model.calibration = manifest.calibration
+    return model.eval()
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    """Read pair.json, and fill in what an older format did not have."""
+    fields = orjson.loads((folder / MANIFEST).read_bytes())
+    version = fields["format_version"]
+    if version > FORMAT_VERSION:
+        raise PairError(f"{folder} has model format {version}. Upgrade pair_agent to open it.")
+    if version < 2:
+        fields |= {"architecture": "turn-wise", "fusion": "concat", "history_tokens": 256, "separate_encoders": False}
+        fields |= {"labels": {}, "veto": {}}
+    if version < 3:
+        fields |= {"checksums": {}}
+    return Manifest(**fields)
+
+
+def _migrate_weights(weights: Weights, version: int, model: PairModel) -> Weights:
+    """Add the weights that an older format did not have, with values that leave its scores as they were."""
+    added = {}
+    if version < 2:  # it had no running maximum, and this one adds nothing until an update trains it
+        generator = torch.Generator().manual_seed(0)
+        for name, weight in model.learned.state_dict().items():
+            if name.startswith("network.notice"):
+                added[name] = torch.randn(weight.shape, generator=generator) * (0 if "noticed" in name else 0.03)
+    return added | weights
+
+
+def _load_encoder(folder: Path, manifest: Manifest) -> TextEncoder:
+    # Without the folder, transformers would look on the Hub. Without the file, it would make up an empty vocabulary.
+    if not (folder / "tokenizer.json").is_file():
+        raise ValueError(f"it has no {folder.name}/tokenizer.json")
+    return TextEncoder.load(folder, manifest.budgets, complete=True)
+
+
+def _checksum(path: Path) -> str:
+    if path.suffix == ".json":  # git may change its line endings
+        return xxh3_64(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+    digest = xxh3_64()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _check_plausible(weights: Weights) -> None:
+    """Look for the rows of zeros that a broken copy leaves, in a folder that has no checksums."""
+    for name, weight in weights.items():
+        # Narrow matrices and gram embeddings may rightly have rows that nothing has trained.
+        if weight.ndim == 2 and min(weight.shape) >= 16 and not name.endswith(".grams"):
+            row_sizes = weight.norm(dim=1)
+            if not row_sizes.isfinite().all() or (row_sizes == 0).float().mean() > 0.1:
+                raise ValueError(f"the weights {name} are partly zeros or not numbers")
+
+
+def find_folder(name: str | Path) -> Path:
+    """Return a local folder, or download `owner/name[@revision]` from the Hugging Face Hub.
+
+    A name under a folder that exists, such as a mistyped runs/model, never goes to the Hub.
+    """
+    folder = Path(name).expanduser()
+    if not (match := _HUB_NAME.fullmatch(str(name))) or Path(folder.parts[0]).exists():
+        return folder
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    try:
+        hf_hub_download(match[1], MANIFEST, revision=match[2])  # first, so that no other kind of model is downloaded
+        return Path(
+            snapshot_download(match[1], revision=match[2], allow_patterns=["*.json", "*.safetensors", "*.yaml"])
+        )
+    except Exception as error:  # the Hub client raises its own kinds, and its HTTP library's
+        cause = str(error).strip().partition("\n")[0]
+        raise PairError(f"{name} is not a folder, nor a PAIR model that the Hub would give: {cause}") from None
+
+
+def save_importance(importance: Weights, folder: Path) -> None:
+    save_file({name: fisher.bfloat16() for name, fisher in importance.items()}, folder / IMPORTANCE)
+
+
+def load_importance(folder: Path) -> Weights:
+    """Return the stored Fisher information by the names of `PairModel.learned`, or nothing if the folder has none."""
+    if not (folder / IMPORTANCE).exists():
+        return {}
+    try:
+        return {name: fisher.float() for name, fisher in load_file(folder / IMPORTANCE).items()}
+    except SafetensorError as error:
+        raise PairError(f"{folder / IMPORTANCE} is damaged: {error}") from None
+
+
+def write_summary(summary: Summary, folder: Path, **more: Any) -> None:
+    (folder / SUMMARY).write_bytes(orjson.dumps(summary._asdict() | more, option=orjson.OPT_INDENT_2))
+
+
+def read_summary(folder: Path) -> tuple[Summary, dict[str, Any]]:
+    """Return the summary, and all the fields of its file."""
+    try:
+        fields = orjson.loads((folder / SUMMARY).read_bytes())
+        return Summary(**{name: fields[name] for name in Summary._fields if name in fields}), fields
+    except (OSError, ValueError, TypeError) as error:
+        raise PairError(f"Cannot read {folder / SUMMARY}: {error}") from None
+
+
+def has_own_readme(folder: Path) -> bool:
+    """Return whether the folder has a README that is the user's, and not a model card."""
+    path = folder / CARD
+    return path.is_file() and not path.read_text(encoding="utf-8", errors="replace").startswith(_CARD_HEAD)
+
+
+def model_card(summary: Summary, model: PairModel, tuning: str) -> str:
+    """Write a card with the Hub's metadata. The users' own text goes only inside code blocks."""
+    config, layers = model.config, model.encoder.backbone.config.num_hidden_layers
+    facts = [
+        f"Trained on: {summary.trained_on}",
+        f"Dialogues: {summary.training_dialogues:,}, and {summary.validation_dialogues:,} more to validate on",
+        f"Architecture: {config.architecture}, width {config.width}, model format {FORMAT_VERSION}",
+        f"Encoder: {summary.encoder}, {layers} layers, tuning: {tuning}",
+        *(f"Vetoes: {name} = {' or '.join(classes)}" for name, classes in model.veto.classes.items()),
+    ]
+
+    def block(text: str) -> str:
+        return "\n".join(f"    {line}" for line in text.splitlines())
+
+    return f"""{_CARD_HEAD}tags: [reward-model, dialogue]
+---
+
+# A PAIR model
+
+It scores an agent's candidate replies, given the dialogue so far.
+
+```python
+from pair_agent import Reranker
+
+reranker = Reranker.load("THIS FOLDER, OR ITS NAME ON THE HUB")
+reranker.score([{{"role": "user", "content": "Hello"}}], ["How can I help?", "Goodbye."])  # higher is better
+```
+
+## Training
+
+{block(chr(10).join(facts))}
+
+`settings.yaml` has every setting, and `metrics.jsonl` the curves.
+
+## Measured on the validation split
+
+{block(summary.describe())}
+
+## Limits
+
+Logs show association: only an A/B test shows that reranking helps. Scores mean little on text unlike the logs, where
+`uncertainty` is high. The encoder's own licence applies to its weights.
+
+The folder holds no text from the logs, but for the names of label classes. It holds hashes of their dialogues and of
+their frequent words and word pairs, with which someone could test a guess.
+"""

@@ -1,1 +1,0 @@
-"""The architectures that score a candidate after a prefix, and their parts."""

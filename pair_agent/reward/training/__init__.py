@@ -1,1 +1,0 @@
-"""How a model learns: its batches, losses, loop and checkpoints."""
