@@ -57,12 +57,21 @@ def test_a_run_that_is_interrupted_again_and_again_equals_an_unbroken_one(tmp_pa
     assert not (tmp_path / "broken" / ".unfinished").exists()
 
 
-@pytest.mark.parametrize("rename", [3, 5, 9])
+@pytest.mark.parametrize("rename", [1, 3, 7])
 def test_a_model_that_was_being_replaced_is_never_a_mixture(tmp_path, desk, quick, monkeypatch, rename):
     logs, config = desk(10), quick(epochs=1, seed=1, overwrite=True, tuning="full", tuning_share=1)
     train(logs, tmp_path / "new", config)
     train(logs, tmp_path / "model", quick(epochs=1))
-    assert interrupt(monkeypatch, Path, "replace", rename, lambda: train(logs, tmp_path / "model", config))
+    moves, replace = itertools.count(1), Path.replace
+
+    def dying(source, target):
+        if target.parent == tmp_path / "model" and next(moves) == rename:
+            raise Killed
+        return replace(source, target)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Path, "replace", dying)
+        train(logs, tmp_path / "model", config)
     with pytest.raises(PairError, match="--resume"):
         Reranker.load(tmp_path / "model")
     train(logs, tmp_path / "model", config.model_copy(update={"resume": True, "overwrite": False}))
