@@ -20,11 +20,10 @@ from xxhash import xxh3_64_intdigest
 from benchmarks.eval_settings import parse
 from pair_agent import Reranker, TrainConfig, load_logs, train
 from pair_agent.evaluate.config import EvalConfig
-from pair_agent.evaluate.figures import scores_of
-from pair_agent.evaluate.ranking import agreement, rivals
+from pair_agent.evaluate.metrics import agreement, rivals, scores_by_scorer
 from pair_agent.evaluate.report import evaluate
 from pair_agent.evaluate.sample import Sample
-from pair_agent.evaluate.scoring import Scored
+from pair_agent.evaluate.scoring import score_turns
 from pair_agent.logs.corpus import Logs
 
 Columns = dict[str, np.ndarray]
@@ -42,10 +41,10 @@ def held_out_turns(model: Path, logs: Logs) -> tuple[Sample, Columns]:
     """Of the test split: each turn's score by every scorer, and by the two parts of PAIR's; and where it belongs."""
     reranker = Reranker.load(model)
     sample = Sample.draw(logs, logs.splits == "test", reranker, EvalConfig())
-    scored = Scored.of(reranker, sample, sample.chosen, 0, width=1)
-    scores = scores_of(scored, scored.with_shuffled_prefixes(reranker))
+    scored = score_turns(reranker, sample, sample.chosen, 0, width=1)
+    scores = scores_by_scorer(scored, scored.with_shuffled_prefixes(reranker))
     scores |= {"advantage": scored.pair.advantage, "fit": scored.pair.fit}
-    places = {"prefix": sample.prefixes, "dialogue": sample.turns.dialogue_of, "key": sample.keys}
+    places = {"prefix": sample.prefix_keys, "dialogue": sample.turns.dialogue_of, "key": sample.keys}
     places |= {"cluster": sample.clusters, "rating": sample.turns.given}
     return sample, {n: x[:, 0] for n, x in scores.items()} | {n: x[scored.actions] for n, x in places.items()}
 

@@ -15,8 +15,7 @@ from pair_agent.dialogue import Dialogue
 from pair_agent.envs.agents import customers, first_sample, oracle_choice, play, reranked_by, sample
 from pair_agent.envs.config import SimulateConfig
 from pair_agent.evaluate.config import Pick, ReviewConfig
-from pair_agent.evaluate.review import choose_turns
-from pair_agent.evaluate.sheet import write_sheet
+from pair_agent.evaluate.review import choose_turns, write_sheet
 from pair_agent.reward.ratings import row_id
 from pair_agent.reward.seen import turn_keys
 

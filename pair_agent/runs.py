@@ -111,7 +111,7 @@ class OutputFolder:
                     with suppress(OSError):  # it holds the result
                         self.path.rmdir()
 
-    def workspace(self, run: str = "run") -> Path:
+    def workspace(self, run: str) -> Path:
         """Return a hidden folder for the work of one run. It lasts until a result is published."""
         folder = self.path / UNFINISHED / run
         with writing(self.path):
@@ -123,9 +123,9 @@ class OutputFolder:
         return [checkpoint.parent.name for checkpoint in self._find([f"{UNFINISHED}/*/checkpoint.*"])]
 
     @contextmanager
-    def publish(self, run: str = "run") -> Iterator[Path]:
+    def publish(self, run: str | None = None) -> Iterator[Path]:
         """Yield an empty folder. If the block succeeds, its files replace the earlier result, and others stay."""
-        staged = self.workspace(run) / _STAGED
+        staged = self.workspace(run or self.kind.marker) / _STAGED
         with atomic(staged, shown_as=self.path) as draft:
             draft.mkdir()
             yield draft
@@ -153,7 +153,8 @@ class OutputFolder:
                 entry.replace(self.path / entry.name)
         elif any(staged.iterdir()):  # another command's result, which only that command can put in place
             return
-        for workspace in (self.path / UNFINISHED).glob("*/"):
+        outdated = [staged.parent] if self.kind.shares_folder else self._find([f"{UNFINISHED}/*/"])
+        for workspace in outdated:
             shutil.rmtree(workspace)
 
     def _find(self, patterns: Iterable[str]) -> list[Path]:

@@ -76,6 +76,14 @@ def test_a_publication_that_was_cut_off_has_no_marker_and_is_finished_by_the_nex
     assert contents(tmp_path) == {"done": "new", "weights": "new"}
 
 
+def test_a_report_in_the_folder_of_an_unfinished_run_leaves_its_checkpoint(tmp_path):
+    training, report = OutputFolder(tmp_path, KIND), OutputFolder(tmp_path, FolderKind("", "page", shares_folder=True))
+    save_checkpoint(training.workspace("first") / "checkpoint.pt", {})
+    with report.locked(), report.publish() as draft:
+        (draft / "page").touch()
+    assert training.checkpointed_runs() == ["first"]
+
+
 def test_a_second_job_is_kept_out_and_a_job_that_saved_nothing_leaves_nothing(tmp_path):
     with OutputFolder(tmp_path / "out", KIND).locked(), pytest.raises(PairError, match="Another run"):
         publish(tmp_path / "out", "second")

@@ -49,18 +49,17 @@ def review(
 ) -> None:
     if not output and not config.ratings:
         raise PairError("Pass -o SHEET.xlsx to pick turns to rate, or --ratings SHEET.xlsx to read ratings back.")
-    from pair_agent.evaluate.held_out import read_for
-    from pair_agent.evaluate.review import check_ratings, choose_turns
-    from pair_agent.evaluate.sheet import check_name, write_sheet
+    from pair_agent.evaluate.held_out import load_logs_for
+    from pair_agent.evaluate.review import check_ratings, check_sheet_name, choose_turns, write_sheet
     from pair_agent.logs.sources import check_not_a_source
     from pair_agent.rerank.reranker import Reranker
     from pair_agent.reward.ratings import read_ratings
 
     if output:
         check_not_a_source(output, [*logs, *map(str, config.ratings)], config)
-        check_name(output, config.overwrite)
+        check_sheet_name(output, config.overwrite)
     rated, reranker = read_ratings(config.ratings), Reranker.load(model, config.device)
-    dialogues = read_for(reranker.folder, logs, config)
+    dialogues = load_logs_for(reranker.folder, logs, config)
     if rated:
         typer.echo(check_ratings(reranker, dialogues, config, rated).describe())
     if output:

@@ -1,10 +1,10 @@
-"""Scripted agents for the booking simulator, and the loop that plays them."""
+"""Scripted agents for the booking simulator, and ways of choosing among their candidates."""
 
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import orjson
 
@@ -12,6 +12,7 @@ from pair_agent.dialogue import Dialogue
 from pair_agent.envs.booking import PATIENCE_COST, Booking
 from pair_agent.envs.config import AgentName, SimulateConfig
 from pair_agent.envs.phrasings import draw_value, phrasings
+from pair_agent.envs.protocol import play_episodes
 from pair_agent.files import all_records, lines_to
 from pair_agent.logs.messages import to_record
 from pair_agent.progress import progress
@@ -19,19 +20,19 @@ from pair_agent.progress import progress
 if TYPE_CHECKING:
     from pair_agent.rerank.reranker import Reranker
 
-Chooser = Callable[[Sequence[Booking], Sequence[list[str]]], Sequence[int]]
-"""Given open dialogues and the candidates for each, the index of each reply to send."""
+Chooser = Callable[[Sequence[Any], Sequence[list[str]]], Sequence[int]]
+"""Given open episodes and the candidates for each, this returns the index of each reply to send."""
 
 MOVES: dict[AgentName, dict[str, float]] = {
     "random": {"ask": 56, "confirm": 20, "misconfirm": 9, "idle": 11, "farewell": 2, "hand_off": 2},
     "flawed": {"best": 36, "ask_again": 27, "misconfirm": 10, "idle": 26, "farewell": 0.5, "hand_off": 0.5},
     "oracle": {"best": 1},
 }
-"""How often each agent makes each move."""
+"""This says how often each agent makes each move."""
 
 
 def phrase(move: str, booking: Booking, rng: random.Random) -> str:
-    """One way of making a move. `confirm` guesses the details that the customer has not given yet."""
+    """Return one way of making a move. `confirm` guesses the details that the customer has not given yet."""
 
     def say(key: str) -> str:
         return rng.choice(phrasings(f"agent.{key}", booking.unseen))
@@ -52,7 +53,7 @@ def phrase(move: str, booking: Booking, rng: random.Random) -> str:
 
 
 def sample(agent: AgentName, booking: Booking, n: int) -> list[str]:
-    """An agent's `n` candidates. The first is the same for every `n`."""
+    """Draw an agent's `n` candidates. The first is the same for every `n`."""
     rng = random.Random(f"agent {booking.seed} {len(booking.messages)}")
     moves, weights = zip(*MOVES[agent].items(), strict=True)
     return [phrase(rng.choices(moves, weights)[0], booking, rng) for _ in range(n)]
@@ -63,18 +64,24 @@ def first_sample(bookings: Sequence[Booking], candidates: Sequence[list[str]]) -
 
 
 def oracle_choice(bookings: Sequence[Booking], candidates: Sequence[list[str]]) -> list[int]:
-    """The choice of someone who knows the rules and the customer's mind: progress, or else the least harm."""
+    """Choose as someone who knows the rules and the customer's mind: progress, or else the least harm."""
     harm = PATIENCE_COST | {"accept": -1, "answer": 0, "dropped": float("inf")}
     harms = [[harm[booking.react(reply)] for reply in row] for booking, row in zip(bookings, candidates, strict=True)]
     return [row.index(min(row)) for row in harms]
 
 
+def pick(episodes: Sequence[Any], candidates: Sequence[list[str]], choose: Chooser) -> list[str]:
+    """Return the chosen candidate of each episode."""
+    return [row[index] for row, index in zip(candidates, choose(episodes, candidates), strict=True)]
+
+
 def play(bookings: Sequence[Booking], agent: AgentName, choose: Chooser = first_sample, n: int = 1) -> float:
-    """Play dialogues side by side to their ends, sending the chosen one of `n` candidates. Returns the success rate."""
-    while active := [booking for booking in bookings if not booking.done]:
-        candidates = [sample(agent, booking, n) for booking in active]
-        for booking, row, index in zip(active, candidates, choose(active, candidates), strict=True):
-            booking.step(row[index])
+    """Play bookings to their ends, sending the chosen one of `n` candidates, and return the success rate."""
+
+    def best_of_n(active: list[Booking]) -> list[str]:
+        return pick(active, [sample(agent, booking, n) for booking in active], choose)
+
+    play_episodes(bookings, best_of_n)
     return sum(booking.success for booking in bookings) / len(bookings)
 
 
@@ -84,7 +91,7 @@ def customers(config: SimulateConfig) -> Iterator[Booking]:
 
 
 def simulate(config: SimulateConfig) -> Iterator[Dialogue]:
-    """Logs of one agent."""
+    """Yield the logs of one agent."""
     for booking in customers(config):
         play([booking], config.agent)
         yield booking.dialogue()

@@ -1,10 +1,10 @@
-"""What an environment must offer, and the checked view of it that training and evaluation use."""
+"""What an environment must offer, the checked view of it that training and evaluation use, and the rollout loop."""
 
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 from pair_agent.dialogue import Dialogue, Message
 from pair_agent.errors import PairError
@@ -16,7 +16,7 @@ _SEEDS_PER_SPLIT = 2**29
 
 
 class EpisodeProtocol(Protocol):
-    """One conversation, made by `YourClass(seed)`. Equal seeds should give equal users.
+    """This is one conversation, made by `YourClass(seed)`. Equal seeds should give equal users.
 
     Optional: a `split` argument, by which a class with a fixed list of tasks keeps some out of training; `measures`,
     a dict of further numbers to report; and a class attribute `workers`, to play that many episodes in threads.
@@ -24,24 +24,26 @@ class EpisodeProtocol(Protocol):
 
     @property
     def messages(self) -> Sequence[Any]:
-        """The conversation so far, in any form that logs have. An assistant message may carry its own `reward`."""
+        """This is the conversation so far, in any form that logs have. An assistant message may carry a `reward`."""
 
     @property
     def done(self) -> bool: ...
 
     @property
     def success(self) -> float | None:
-        """The true outcome, read when the conversation is over: a bool, or a number where higher is better."""
+        """This is the true outcome, read at the end: a bool, or a number where higher is better."""
 
     def step(self, reply: str) -> None:
         """Append the agent's reply to `messages`, and then whatever answers it."""
 
 
 class Episode:
-    """An `EpisodeProtocol`, with its messages parsed and its mistakes named."""
+    """This wraps an `EpisodeProtocol`, parses its messages, and names its mistakes."""
 
     def __init__(self, name: str, seed: int, source: EpisodeProtocol) -> None:
-        self.name, self.seed, self.source = name, seed, source
+        self.name = name
+        self.seed = seed
+        self.source = source
         if missing := [each for each in ("messages", "done", "step") if not hasattr(source, each)]:
             raise PairError(f"The environment {name} has no `{missing[0]}`. See docs/simulator.md.")
         self.messages = self._read()
@@ -87,12 +89,12 @@ class Episode:
 
 
 class Environment:
-    """Starts episodes, and plays them side by side."""
+    """This starts episodes, and steps them side by side."""
 
     def __init__(self, name: str, make: Callable[..., EpisodeProtocol], judged: bool = True) -> None:
         self.name, self._make = name, make
         self.judged = judged
-        """Whether its episodes have a true outcome."""
+        """This says whether its episodes have a true outcome."""
         signature = inspect.signature(make)
         self._takes_split = "split" in signature.parameters
         try:
@@ -101,7 +103,7 @@ class Environment:
             raise PairError(f"The environment {name} must take a seed, and may take a `split`: {error}.") from None
 
     def start(self, seeds: Iterable[int], split: Split = "test") -> list[Episode]:
-        """An episode for each seed. The splits have no seed in common."""
+        """Start an episode for each seed. The splits have no seed in common."""
 
         def begin(seed: int) -> Episode:
             seed = seed % _SEEDS_PER_SPLIT + SPLITS.index(split) * _SEEDS_PER_SPLIT
@@ -120,3 +122,36 @@ class Environment:
             return list(map(function, *columns))
         with ThreadPoolExecutor(workers) as pool:
             return list(pool.map(function, *columns))
+
+
+AnyEpisode = TypeVar("AnyEpisode", bound=EpisodeProtocol)
+
+
+def _step_each(episodes: Sequence[EpisodeProtocol], replies: Sequence[str]) -> None:
+    for episode, reply in zip(episodes, replies, strict=True):
+        episode.step(reply)
+
+
+def play_episodes(
+    episodes: Sequence[AnyEpisode],
+    agent: Callable[[list[AnyEpisode]], Sequence[str | None]],
+    max_turns: float = math.inf,
+    step: Callable[[Sequence[AnyEpisode], Sequence[str]], None] = _step_each,
+    on_ended: Callable[[int], None] = lambda count: None,
+) -> list[int]:
+    """Play episodes side by side to their ends, and return how many turns the agent took in each.
+
+    At each turn, `agent` replies to all the episodes that are still open. A reply of None stops that episode.
+    """
+    turns = [0] * len(episodes)
+    active = [index for index, episode in enumerate(episodes) if not episode.done]
+    while active:
+        replies = agent([episodes[index] for index in active])
+        answered = {index: reply for index, reply in zip(active, replies, strict=True) if reply is not None}
+        step([episodes[index] for index in answered], list(answered.values()))
+        for index in answered:
+            turns[index] += 1
+        still_open = [index for index in answered if not episodes[index].done and turns[index] < max_turns]
+        on_ended(len(active) - len(still_open))
+        active = still_open
+    return turns

@@ -1,33 +1,59 @@
 """`pair ab`: two agents on an environment, or the two arms of what `pair serve` recorded."""
 
 import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Protocol
 
-from pair_agent.envs.agents import first_sample, reranked_by
+import numpy as np
+from xxhash import xxh32_intdigest
+
+from pair_agent.agent.local import LocalGenerator
+from pair_agent.dialogue import parse_rendered
+from pair_agent.envs.agents import Chooser, first_sample, oracle_choice, pick, reranked_by, sample
 from pair_agent.envs.booking import Booking
+from pair_agent.envs.config import AgentName
 from pair_agent.envs.load import load_environment
+from pair_agent.envs.protocol import Environment, Episode, play_episodes
 from pair_agent.errors import PairError
-from pair_agent.evaluate.arms import SUCCESS, Arm, ArmFigures, Conversation, compare, still_needed
-from pair_agent.evaluate.config import AbConfig
-from pair_agent.evaluate.intervals import FEWEST_CLUSTERS, Estimate
-from pair_agent.evaluate.output import check_free, write_page
-from pair_agent.evaluate.players import Chooser, Sampled, Source, oracle, play, prefix_blind, scripted
+from pair_agent.evaluate.config import AbConfig, EvalConfig
+from pair_agent.evaluate.held_out import load_logs_for
+from pair_agent.evaluate.pages import write_page
+from pair_agent.evaluate.sample import Sample
+from pair_agent.evaluate.stats import (
+    FEWEST_CLUSTERS,
+    SUCCESS,
+    Arm,
+    ArmFigures,
+    Conversation,
+    Estimate,
+    compare,
+    still_needed,
+)
+from pair_agent.logs.corpus import digest
+from pair_agent.logs.messages import parse_candidate
 from pair_agent.logs.store import read_recorded
 from pair_agent.logs.values import printable
+from pair_agent.progress import progress
 from pair_agent.rerank.reranker import Reranker
+from pair_agent.runs import FolderKind, OutputFolder
 
+AB_TEST = FolderKind("an A/B test", "ab.json", ("ab.html", "ab.settings.yaml"), shares_folder=True)
 _LONGEST_CURVE = 32
+_EPISODES_AT_ONCE, _REQUESTS_AT_ONCE = 250, 8
+_SEEDS_PER_RUN = 100_003
 
 
 @dataclass(frozen=True)
 class Comparison:
     verdict: str
     still_needed: int | None
-    """Further pairs of episodes, or recorded conversations. 0 if the test is decided, and None if it cannot be told."""
+    """This counts pairs of episodes, or recorded conversations. It is 0 if the test is decided, and None if unknown."""
     notes: list[str]
     arms: list[ArmFigures]
-    """A, B, and any that are played for reference."""
+    """These are A, B, and any that are played for reference."""
     success_by_n: dict[str, dict[int, Estimate]] = field(default_factory=dict)
 
     def describe(self) -> str:
@@ -47,11 +73,11 @@ def ab_test(source: str | Path | None, output: str | Path | None = None, config:
     """
     config = config or AbConfig()
     if output:
-        check_free(Path(output), "ab", config.overwrite)
+        OutputFolder(output, AB_TEST).check_free(config.overwrite)
     is_file = source is not None and Path(source).expanduser().is_file()
     result = _recorded(Path(source or ""), config) if is_file else _played(source, config)
     if output:
-        write_page(Path(output), "ab", result, config)
+        write_page(OutputFolder(output, AB_TEST), result, config)
     return result
 
 
@@ -82,48 +108,77 @@ def _played(model: str | Path | None, config: AbConfig) -> Comparison:
     if config.blind_logs and not model:
         raise PairError("--blind-logs adds a rival to the model that reranks for B, and there is none.")
     env = load_environment(config.env)
-    simulated = isinstance(env.start([0])[0].source, Booking)
-    name_b, source_b = (
-        config.llm or f"the {config.agent} agent",
-        Sampled(config) if config.llm else scripted(config.agent),
-    )
-    name_a, source_a = name_b, source_b
+    agent_b = LlmSampler(config) if config.llm else ScriptedSampler(config.agent)
+    agent_a: Sampler = agent_b
     if config.baseline_llm:
-        other = config.model_copy(update={"llm": config.baseline_llm, "adapter": None})
-        name_a, source_a = config.baseline_llm, Sampled(other)
+        agent_a = LlmSampler(config.model_copy(update={"llm": config.baseline_llm, "adapter": None}))
     elif config.baseline_agent:
-        name_a, source_a = f"the {config.baseline_agent} agent", scripted(config.baseline_agent)
+        agent_a = ScriptedSampler(config.baseline_agent)
     chooser_a = reranked_by(Reranker.load(config.baseline_model)) if config.baseline_model else None
-    choosers: dict[str, Chooser] = {}
-    if model:
-        choosers["PAIR"] = reranked_by(reranker := Reranker.load(model))
-        choosers |= {"Oracle": oracle} if simulated else {}
-        choosers |= {"Prefix-blind model": prefix_blind(reranker, config)} if config.blind_logs else {}
+    choosers = _choosers(Reranker.load(model), env, config) if model else {}
 
-    played: dict[tuple[Source, Chooser, int], list[Conversation]] = {}
+    played: dict[tuple[Sampler, Chooser, int], list[Conversation]] = {}
 
-    def arm(name: str, source: Source, choose: Chooser | None, n: int) -> Arm:
+    def arm(name: str, sampler: Sampler, choose: Chooser | None, n: int) -> Arm:
         if not choose or n == 1:
             choose, n = first_sample, 1
         name += f", best of {n}" if n > 1 else ", first sample"
-        if (source, choose, n) not in played:
-            played[source, choose, n] = play(env, source, choose, n, config, name)
-        return Arm(name, played[source, choose, n])
+        if (sampler, choose, n) not in played:
+            played[sampler, choose, n] = _play_arm(env, sampler, choose, n, config, name)
+        return Arm(name, played[sampler, choose, n])
 
     # B goes first: a language model then draws all its candidates at once, and A finds the first of them ready.
-    arms = [arm(f"B, {name_b}" + " with PAIR" * bool(model), source_b, choosers.get("PAIR"), config.n)]
-    arms += [arm(name, source_b, choose, config.n) for name, choose in choosers.items() if name != "PAIR"]
-    arms.insert(0, arm(f"A, {name_a}" + " with its PAIR" * bool(chooser_a), source_a, chooser_a, config.n))
+    arm_b = arm(f"B, {agent_b.name}" + " with PAIR" * bool(model), agent_b, choosers.get("PAIR"), config.n)
+    references = [arm(name, agent_b, choose, config.n) for name, choose in choosers.items() if name != "PAIR"]
+    arm_a = arm(f"A, {agent_a.name}" + " with its PAIR" * bool(chooser_a), agent_a, chooser_a, config.n)
+
     longest = config.n if config.llm else _LONGEST_CURVE
-    sizes = sorted({1, config.n, *(config.curve or (2**power for power in range(longest.bit_length())))})
+    powers_of_two = [2**power for power in range(longest.bit_length())]
+    sizes = sorted({1, config.n, *(config.curve or powers_of_two)})
     curves = {}
     for name, choose in choosers.items():
-        points = compare([arm(name, source_b, choose, n) for n in sizes], paired=True)
+        points = compare([arm(name, agent_b, choose, n) for n in sizes], paired=True)
         curves[name] = {n: point.figures[SUCCESS] for n, point in zip(sizes, points, strict=True)}
     notes = ["This is a simulation. What holds here need not hold with real users."]
     if "PAIR" in curves:
         notes.append("Success by N: " + ", ".join(f"{n}: {x.value:.3f}" for n, x in curves["PAIR"].items()) + ".")
-    return _concluded(compare(arms, paired=True), config.episodes, "episodes for each agent", notes, config, curves)
+    arms = compare([arm_a, arm_b, *references], paired=True)
+    return _concluded(arms, config.episodes, "episodes for each agent", notes, config, curves)
+
+
+def _choosers(reranker: Reranker, env: Environment, config: AbConfig) -> dict[str, Chooser]:
+    """Return PAIR, and the ways of choosing that are played for reference."""
+    choosers = {"PAIR": reranked_by(reranker)}
+    if isinstance(env.start([0])[0].source, Booking):
+        choosers["Oracle"] = lambda episodes, candidates: oracle_choice(_bookings(episodes), candidates)
+    if config.blind_logs:
+        settings = EvalConfig(seed=config.seed)
+        logs = load_logs_for(reranker.folder, config.blind_logs, settings)
+        blind = Sample.draw(logs, np.ones(len(logs), bool), reranker, settings)
+        if not blind.targets_vary:
+            raise PairError("The --blind-logs have no outcomes that differ, so no reward model can be trained on them.")
+        choosers["Prefix-blind model"] = lambda _, candidates: [
+            int(blind.score_blindly(list(map(parse_candidate, row))).argmax()) for row in candidates
+        ]
+    return choosers
+
+
+def _play_arm(
+    env: Environment, sampler: "Sampler", choose: Chooser, n: int, config: AbConfig, title: str
+) -> list[Conversation]:
+    def best_of_n(episodes: Sequence[Episode]) -> list[str]:
+        return pick(episodes, sampler(episodes, n), choose)
+
+    first_seed = config.seed * _SEEDS_PER_RUN
+    seeds = range(first_seed, first_seed + config.episodes)
+    conversations = []
+    with progress(title, config.episodes) as advance:
+        for start in range(0, config.episodes, _EPISODES_AT_ONCE):
+            episodes = env.start(seeds[start : start + _EPISODES_AT_ONCE])
+            turn_counts = play_episodes(episodes, best_of_n, config.max_turns, env.step, advance)
+            for episode, turns in zip(episodes, turn_counts, strict=True):
+                conversations.append(Conversation(episode.success, turns, episode.measures))
+    return conversations
 
 
 def _concluded(
@@ -146,3 +201,55 @@ def _concluded(
     else:
         verdict = f"No difference: {change}, and one of {config.smallest_gain:g} would probably have shown."
     return Comparison(verdict, needed, notes, arms, curves or {})
+
+
+class Sampler(Protocol):
+    name: str
+
+    def __call__(self, episodes: Sequence[Episode], n: int) -> list[list[str]]:
+        """Return up to `n` candidates for each. A larger `n` adds to them, so arms differ by their choices only."""
+
+
+class ScriptedSampler:
+    def __init__(self, agent: AgentName) -> None:
+        self.name = f"the {agent} agent"
+        self._agent = agent
+
+    def __call__(self, episodes: Sequence[Episode], n: int) -> list[list[str]]:
+        return [sample(self._agent, booking, n) for booking in _bookings(episodes)]
+
+
+class LlmSampler:
+    """What the language model drew for a conversation is kept, and serves every arm that gets there."""
+
+    def __init__(self, config: AbConfig) -> None:
+        self.name = str(config.llm)
+        self._generator = config.generator(temperature=config.temperature, max_tokens=config.max_tokens)
+        self._preamble = parse_rendered(f"[System]: {config.prompt}") if config.prompt else []
+        self._greedy = not config.temperature
+        self._drawn: dict[str, list[str]] = {}
+
+    def __call__(self, episodes: Sequence[Episode], n: int) -> list[list[str]]:
+        n = 1 if self._greedy else n
+        keys = [f"{episode.seed} {digest(episode.messages)}" for episode in episodes]
+        rows = [self._drawn.setdefault(key, []) for key in keys]
+        for count in sorted({len(row) for row in rows if len(row) < n}):
+            short = [index for index, row in enumerate(rows) if len(row) == count]
+            chats = [[*self._preamble, *episodes[index].messages] for index in short]
+            seeds = [xxh32_intdigest(keys[index].encode(), count) >> 2 for index in short]
+            for index, texts in zip(short, self._draw(chats, seeds, n - count), strict=True):
+                rows[index] += texts
+        return [row[:n] for row in rows]
+
+    def _draw(self, chats: list[list[Any]], seeds: list[int], n: int) -> list[list[str]]:
+        if isinstance(self._generator, LocalGenerator):
+            return [draw.texts for draw in self._generator.generate_many(chats, n, seed=seeds[0])]
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            return list(pool.map(lambda chat, seed: self._generator.generate(chat, n, seed=seed).texts, chats, seeds))
+
+
+def _bookings(episodes: Sequence[Episode]) -> list[Booking]:
+    bookings = [each.source for each in episodes if isinstance(each.source, Booking)]
+    if len(bookings) < len(episodes):
+        raise PairError("The scripted agents can only play the booking simulator. Name a language model with --llm.")
+    return bookings

@@ -6,11 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.stats import rankdata
 
-from pair_agent.evaluate.figures import Figures
-from pair_agent.evaluate.intervals import Estimate, spearman
-from pair_agent.evaluate.outcomes import MARGIN, beyond_prefix, open_turns, predictor
-from pair_agent.evaluate.ranking import selection
-from pair_agent.evaluate.scoring import Scored
+from pair_agent.evaluate.metrics import MARGIN, Figures, beyond_prefix, selection
+from pair_agent.evaluate.scoring import ScoredTurns
+from pair_agent.evaluate.stats import Estimate, spearman
 from pair_agent.reward.text import Floats
 
 _LEAST_SPREAD = 0.02
@@ -27,7 +25,7 @@ class Diagnosis:
     remedy: str
 
 
-def diagnose(scored: Scored, seen: Scored | None, figures: Figures) -> dict[str, Diagnosis]:
+def diagnose(scored: ScoredTurns, seen: ScoredTurns | None, figures: Figures) -> dict[str, Diagnosis]:
     """`seen` are dialogues that the model trained on."""
     counts = Counter(reply.text for reply in scored.sample.replies)
     frequencies = np.array([counts[reply.text] for reply in scored.sample.replies], float)
@@ -36,7 +34,7 @@ def diagnose(scored: Scored, seen: Scored | None, figures: Figures) -> dict[str,
         "overfitting": _overfitting(seen, figures),
         "length_bias": _bias(
             scored,
-            scored.sample.lengths,
+            scored.sample.log_lengths,
             "Bias to length",
             "length",
             "Rate long and short replies with `pair review` and train with --ratings. Until then, hold the "
@@ -54,7 +52,7 @@ def diagnose(scored: Scored, seen: Scored | None, figures: Figures) -> dict[str,
     }
 
 
-def _collapsed(scored: Scored) -> Diagnosis:
+def _collapsed(scored: ScoredTurns) -> Diagnosis:
     spread, flat = float(np.median(scored.pair.score.std(1))), not np.ptp(scored.pair.advantage)
     return Diagnosis(
         "Collapsed scores",
@@ -66,7 +64,7 @@ def _collapsed(scored: Scored) -> Diagnosis:
     )
 
 
-def _overfitting(seen: Scored | None, figures: Figures) -> Diagnosis:
+def _overfitting(seen: ScoredTurns | None, figures: Figures) -> Diagnosis:
     remedy = "Train on more dialogues, for fewer --epochs, or with more --dropout. Believe held-out figures only."
     if seen is None or not figures.selection:
         return Diagnosis("Overfitting", None, "It takes logs with both trained-on and held-out dialogues.", remedy)
@@ -74,13 +72,13 @@ def _overfitting(seen: Scored | None, figures: Figures) -> Diagnosis:
     found = old.low > new.high and old.value > new.value + _SELECTION_GAP
     evidence = f"Selection is {old.value:.0%} on training dialogues and {new.value:.0%} on held-out ones."
     if figures.beyond_prefix:
-        old, new = beyond_prefix(seen, predictor(seen.pair)[:, 0], open_turns(seen)), figures.beyond_prefix["pair"]
+        old, new = beyond_prefix(seen, seen.pair.predictor[:, 0], seen.is_open), figures.beyond_prefix["pair"]
         found |= old.value > max(new.high, 2 * new.value) and old.low > max(new.value, MARGIN)
         evidence += f" The correlation with outcomes is {Estimate(old.value).text()} and {Estimate(new.value).text()}."
     return Diagnosis("Overfitting", found, evidence, remedy)
 
 
-def _bias(scored: Scored, trait: Floats, title: str, name: str, remedy: str) -> Diagnosis:
+def _bias(scored: ScoredTurns, trait: Floats, title: str, name: str, remedy: str) -> Diagnosis:
     """Whether the scores of logged replies follow a trait further than outcomes give cause to."""
     sample, rows = scored.sample, ~scored.sample.closing[scored.actions]
     follows = spearman(scored.pair.score[rows, 0], trait[scored.actions[rows]], sample.clusters[scored.actions[rows]])
@@ -89,13 +87,13 @@ def _bias(scored: Scored, trait: Floats, title: str, name: str, remedy: str) -> 
     evidence = f"Scores and {name} have a rank correlation of {follows.text('+.2f')}."
     earned = 0.0
     if sample.has_outcomes:
-        earned = np.nan_to_num(beyond_prefix(scored, rankdata(trait[scored.actions]), open_turns(scored)).value)
+        earned = np.nan_to_num(beyond_prefix(scored, rankdata(trait[scored.actions]), scored.is_open).value)
         evidence += f" For outcomes it is {earned:+.2f}."
     found = follows.low > _BIAS + max(earned, 0) or follows.high < -_BIAS + min(earned, 0)
     return Diagnosis(title, bool(found), evidence, remedy)
 
 
-def _closing_leak(scored: Scored, figures: Figures) -> Diagnosis:
+def _closing_leak(scored: ScoredTurns, figures: Figures) -> Diagnosis:
     title, sample = "Outcomes given away by closing turns", scored.sample
     remedy = (
         "The verdict leaves these turns out. If they only report the outcome, as a scripted farewell does, remove "
@@ -103,7 +101,7 @@ def _closing_leak(scored: Scored, figures: Figures) -> Diagnosis:
     )
     rows = (np.isfinite(sample.targets) & sample.closing)[scored.actions]
     leak = (
-        beyond_prefix(scored, sample.blind_among(sample.closing)[scored.actions], rows)
+        beyond_prefix(scored, sample.blind_advantages_among(sample.closing)[scored.actions], rows)
         if sample.has_outcomes
         else Estimate(np.nan)
     )

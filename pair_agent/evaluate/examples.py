@@ -7,9 +7,8 @@ import numpy as np
 from scipy.stats import rankdata
 
 from pair_agent.dialogue import Message
-from pair_agent.evaluate.intervals import centred
-from pair_agent.evaluate.outcomes import open_turns, predictor
-from pair_agent.evaluate.scoring import Scored, prefixes_of
+from pair_agent.evaluate.scoring import ScoredTurns
+from pair_agent.evaluate.stats import centred
 from pair_agent.reward.text import Floats
 
 _ERRORS, _DIALOGUES, _CONTEXT = 4, 6, 4
@@ -58,14 +57,14 @@ class Examples:
     other_scores: Floats
 
 
-def at_odds(scored: Scored) -> Floats:
+def at_odds(scored: ScoredTurns) -> Floats:
     """For each turn, how far the model's opinion and the outcome's surprise point opposite ways. NaN is unknown."""
-    return -centred(predictor(scored.pair)[:, 0]) * scored.sample.surprises[scored.actions]
+    return -centred(scored.pair.predictor[:, 0]) * scored.sample.residuals[scored.actions]
 
 
-def choose_examples(scored: Scored) -> Examples:
-    odds, scores = np.where(open_turns(scored), at_odds(scored), 0), scored.pair.score
-    failed = scored.sample.surprises[scored.actions] < 0
+def choose_examples(scored: ScoredTurns) -> Examples:
+    odds, scores = np.where(scored.is_open, at_odds(scored), 0), scored.pair.score
+    failed = scored.sample.residuals[scored.actions] < 0
     return Examples(
         _worst(scored, odds * failed),
         _worst(scored, odds * ~failed),
@@ -76,7 +75,7 @@ def choose_examples(scored: Scored) -> Examples:
     )
 
 
-def _worst(scored: Scored, badness: Floats, with_rival: bool = False) -> list[Error]:
+def _worst(scored: ScoredTurns, badness: Floats, with_rival: bool = False) -> list[Error]:
     """One from a dialogue at most."""
     sample, errors = scored.sample, []
     order = np.argsort(-badness, kind="stable")[: (badness > 0).sum()]
@@ -86,8 +85,8 @@ def _worst(scored: Scored, badness: Floats, with_rival: bool = False) -> list[Er
         errors.append(
             Error(
                 sample.logs.ids[sample.turns.dialogue_of[action]],
-                sample.numbers[action] + 1,
-                next(prefixes_of(sample, [action]))[-_CONTEXT:],
+                sample.turn_numbers[action] + 1,
+                next(sample.prefixes([action]))[-_CONTEXT:],
                 sample.replies[action],
                 scores[0],
                 sample.values[action],
@@ -99,10 +98,10 @@ def _worst(scored: Scored, badness: Floats, with_rival: bool = False) -> list[Er
     return errors
 
 
-def _stories(scored: Scored) -> list[Story]:
+def _stories(scored: ScoredTurns) -> list[Story]:
     """The first dialogues, which are in random order: two that ended worse than expected for each that did not."""
     sample, stories = scored.sample, []
-    lost = sample.has_outcomes & (sample.surprises[sample.turns.action_starts[scored.dialogues]] < 0)
+    lost = sample.has_outcomes & (sample.residuals[sample.turns.action_starts[scored.dialogues]] < 0)
     places = np.where(lost, lost.cumsum() / 2, (~lost).cumsum())
     ranks = (rankdata(scored.pair.score[:, 0]) - 0.5) / len(scored.actions)
     for place in np.argsort(places, kind="stable")[:_DIALOGUES]:

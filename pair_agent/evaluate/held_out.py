@@ -1,11 +1,15 @@
-"""Which dialogues are fit to judge a model by."""
+"""Which dialogues and turns are fit to judge a model by, and reading logs as the model's own were read."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pair_agent.config import flag
+from pair_agent.dialogue import Dialogue
 from pair_agent.errors import PairError
 from pair_agent.evaluate.config import EvalConfig
 from pair_agent.logs.corpus import Logs
@@ -16,7 +20,14 @@ from pair_agent.reward.seen import Seen, training_settings
 from pair_agent.reward.text import Mask
 
 _INHERITED = ("_field", "_role", "outcome_map", "_share")
-"""Endings of the settings that say what logs mean. The others describe one file."""
+"""Settings with these endings say what logs mean. The others describe one file."""
+_PLEASANTRY = re.compile(
+    r"\b(good ?bye|bye|farewell|take care|you('re| are) (very |most )?welcome|my pleasure|no problem|all set"
+    r"|(any|some)thing else|further (help|assistance|questions)|have an? \w+ (day|evening|night|weekend|trip|one)"
+    r"|(glad|happy|pleased) (to|I|we|that|it)\b|thanks?( you)? for (contacting|calling|choosing|using|reaching)"
+    r"|sorry (that )?(I|we) (could|was|were|can))",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -26,21 +37,22 @@ class HeldOut:
     new: Mask
     trained_on: Mask
     related: Mask
-    """Tied by a group or an id to one that was trained on."""
+    """These are tied by a group or an id to one that was trained on."""
     unrecorded: Mask
-    """Possibly trained on, by a model that kept no record."""
+    """These may have been trained on, by a model that kept no record."""
 
     @classmethod
     def of(cls, logs: Logs, model: Path, config: EvalConfig) -> "HeldOut":
         seen = Seen.load(model)
-        out = trained_on = seen.dialogues(logs)
+        trained_on = seen.dialogues(logs)
+        excluded = trained_on
         if not config.keep_seen_groups:
-            out = np.isin(logs.clusters, logs.clusters[trained_on | seen.groups(logs)])
-        unrecorded = seen.unrecorded(logs) & ~out & (not config.all_new)
-        return cls(~out & ~unrecorded, trained_on, out & ~trained_on, unrecorded)
+            excluded = np.isin(logs.clusters, logs.clusters[trained_on | seen.groups(logs)])
+        unrecorded = seen.unrecorded(logs) & ~excluded & (not config.all_new)
+        return cls(~excluded & ~unrecorded, trained_on, excluded & ~trained_on, unrecorded)
 
 
-def read_for(model: Path, sources: Any, config: EvalConfig) -> Logs:
+def load_logs_for(model: Path, sources: Any, config: EvalConfig) -> Logs:
     """Read logs as the model's were read, except where `config` says otherwise."""
     if isinstance(sources, Logs):
         return sources
@@ -54,7 +66,7 @@ def read_for(model: Path, sources: Any, config: EvalConfig) -> Logs:
     }
     if not config.outcome_file:
         inherited.pop("outcome_id_field", None)
-    flags = ", ".join(f"--{name.replace('_', '-')}" for name in inherited)
+    flags = ", ".join(map(flag, inherited))
     if inherited:
         say(f"Reading with the model's {flags}.")
     try:
@@ -66,3 +78,27 @@ def read_for(model: Path, sources: Any, config: EvalConfig) -> Logs:
     for note in logs.notes:
         say(note)
     return logs
+
+
+def closing_turns(dialogues: Sequence[Dialogue]) -> Mask:
+    """Return for each action whether it is its dialogue's last, or part of the farewell that leads up to that.
+
+    Closing turns report an outcome and do not cause it, so they are no evidence that replies matter. But where most
+    dialogues are a single exchange, their one reply is the whole of the agent's work, and is not closing.
+    """
+    rows = [_closing_turns_of(dialogue) for dialogue in dialogues]
+    if 2 * sum(len(row) == 1 for row in rows) > len(rows):
+        rows = [[False] if len(row) == 1 else row for row in rows]
+    return np.array([closing for row in rows for closing in row], bool)
+
+
+def _closing_turns_of(dialogue: Dialogue) -> list[bool]:
+    actions = dialogue.actions
+    first = len(actions) - 1
+    while first:
+        before = dialogue.messages[actions[first - 1]]
+        runs_on = actions[first - 1] + 1 == actions[first]
+        if before.tool_calls or not (runs_on or _PLEASANTRY.search(before.content.replace("’", "'"))):
+            break
+        first -= 1
+    return [turn >= first for turn in range(len(actions))]

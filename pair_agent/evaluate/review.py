@@ -1,40 +1,66 @@
-"""`pair review`: which turns a person should rate, and how the model agrees with their ratings."""
+"""`pair review`: a sheet of turns for a person to rate, and how the model agrees with the ratings."""
 
+import csv
+import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from pair_agent.dialogue import Message, render_message
 from pair_agent.errors import PairError
 from pair_agent.evaluate.config import ReviewConfig
 from pair_agent.evaluate.examples import at_odds
 from pair_agent.evaluate.held_out import HeldOut
-from pair_agent.evaluate.intervals import Estimate, spearman
 from pair_agent.evaluate.sample import Sample
-from pair_agent.evaluate.scoring import Scored, prefixes_of
-from pair_agent.evaluate.sheet import Row, cell, plain
+from pair_agent.evaluate.scoring import score_turns
+from pair_agent.evaluate.stats import Estimate, spearman
+from pair_agent.files import atomic
 from pair_agent.logs.corpus import Logs
+from pair_agent.logs.values import printable
 from pair_agent.progress import say
 from pair_agent.rerank.reranker import Reranker
-from pair_agent.reward.ratings import Rating, row_id
+from pair_agent.reward.ratings import BEST, WORST, Rating, row_id
 from pair_agent.reward.seen import turn_keys
 from pair_agent.reward.text import Mask, gather_segments
 
 _MOST_OF_A_DIALOGUE = 2
+_MESSAGE_CHARACTERS, _CELL_CHARACTERS = 3000, 15_000
+"""A cell holds 32,767 UTF-16 units, and an emoji takes two."""
+_WIDTHS = (12, 18, 90, 50, 8, 10)
+_FORMULA_AFTER_A_BREAK = re.compile(r'(?<=[;\t\n])(?=[ "]*[=+@-])')
+_NOT_IN_XML = re.compile("[\ufffe\uffff]")
+
+
+class Row(NamedTuple):
+    """No cell begins with text from the logs, so none can be taken for a formula, a number or a date.
+
+    Scores and outcomes are left out, as they would sway the rater.
+    """
+
+    id: str
+    dialogue: str
+    prefix: str
+    action: str
+    rating: float | None
+    picked: str
 
 
 @dataclass(frozen=True)
-class Check:
-    """Spearman's correlations with ratings."""
+class RatingCheck:
+    """This holds Spearman's correlations with the ratings."""
 
     turns: int
     pair: Estimate
     reply_length: Estimate
     fair_turns: int
     fair: Estimate
-    """PAIR's, on the turns that were drawn at random from dialogues new to the model."""
+    """This is PAIR's, on the turns that were drawn at random from dialogues new to the model."""
     absent: int
-    """Ratings of turns that are not in the logs."""
+    """So many ratings are of turns that are not in the logs."""
 
     def describe(self) -> str:
         lines = [
@@ -55,7 +81,7 @@ class Check:
 def choose_turns(
     reranker: Reranker, logs: Logs, config: ReviewConfig, rated: dict[int, Rating], among: Mask | None = None
 ) -> list[Row]:
-    """Turns that are not `rated` yet, in random order.
+    """Choose turns that are not `rated` yet, in random order.
 
     Unless `among` names the dialogues, a random sample is of those new to the model, so that it can check it, and the
     others are from outside the test split, so that training will learn from them.
@@ -64,21 +90,23 @@ def choose_turns(
         among = HeldOut.of(logs, reranker.folder, config).new if config.pick == "random" else logs.splits != "test"
     if not among.any():
         raise PairError("No dialogue is new to the model, so none can check it. Use newer logs, or another --pick.")
-    rng, pick = np.random.default_rng(config.seed), config.pick
+    rng = np.random.default_rng(config.seed)
+    pick = config.pick
     most = max(config.max_dialogues, config.turns)
     if pick == "random":  # or those with an outcome would come first
         among = np.isin(np.arange(len(logs)), rng.permutation(np.flatnonzero(among))[:most])
     sample = Sample.draw(logs, among, reranker, config.model_copy(update={"max_dialogues": most}))
-    if pick == "at-odds" and not sample.varies:
+    if pick == "at-odds" and not sample.targets_vary:
         say("There are no outcomes for a turn to be at odds with, so the most uncertain turns are picked.")
         pick = "uncertain"
     order = rng.permutation(gather_segments(sample.turns.action_starts, sample.chosen)[0])
     if pick != "random":
-        scored = Scored.of(reranker, sample, sample.chosen, config.seed, width=1)
+        scored = score_turns(reranker, sample, sample.chosen, config.seed, width=1)
         worth = at_odds(scored) if pick == "at-odds" else scored.pair.uncertainty[:, 0]
         # The actions of the chosen dialogues are the sample's first, so they index `worth`.
         order = order[np.lexsort((-worth[order], sample.closing[order]))]
-        order = order[np.argsort(_repeats(sample.turns.dialogue_of[order]) // _MOST_OF_A_DIALOGUE, kind="stable")]
+        rounds = _repeats(sample.turns.dialogue_of[order]) // _MOST_OF_A_DIALOGUE
+        order = order[np.argsort(rounds, kind="stable")]
     fresh = (_repeats(sample.keys[order]) == 0) & ~np.isin(sample.keys[order], np.fromiter(rated, np.uint64))
     actions = rng.permutation(order[fresh][: config.turns])
     if not len(actions):
@@ -86,31 +114,33 @@ def choose_turns(
     return [
         Row(
             row_id(sample.keys[action]),
-            f"turn {sample.numbers[action] + 1} of {plain(sample.logs.ids[sample.turns.dialogue_of[action]])[:200]}",
+            _xml_safe(sample.describe(action)),
             cell(prefix),
             cell([sample.replies[action]]),
             None,
             pick,
         )
-        for action, prefix in zip(actions, prefixes_of(sample, actions), strict=True)
+        for action, prefix in zip(actions, sample.prefixes(actions), strict=True)
     ]
 
 
-def check_ratings(reranker: Reranker, logs: Logs, config: ReviewConfig, rated: dict[int, Rating]) -> Check:
+def check_ratings(reranker: Reranker, logs: Logs, config: ReviewConfig, rated: dict[int, Rating]) -> RatingCheck:
     wanted = np.array([any(key in rated for _, key in turn_keys(dialogue)) for dialogue in logs])
     if not wanted.any():
         raise PairError("None of the rated turns is in these logs. Pass the logs that the sheet was made from.")
     sample = Sample.draw(logs, wanted, reranker, config.model_copy(update={"max_dialogues": len(logs)}))
-    scored = Scored.of(reranker, sample, sample.chosen, config.seed, width=1)
+    scored = score_turns(reranker, sample, sample.chosen, config.seed, width=1)
     keys = sample.keys[scored.actions]
     actions = np.flatnonzero(np.isin(keys, np.fromiter(rated, np.uint64)) & (_repeats(keys) == 0))
     values, at_random = np.array([rated[key] for key in keys[actions].tolist()]).T
-    new = HeldOut.of(logs, reranker.folder, config).new[sample.origins[sample.turns.dialogue_of[actions]]]
-    scores, clusters, fair = scored.pair.score[actions, 0], sample.clusters[actions], new & (at_random > 0)
-    return Check(
+    new = HeldOut.of(logs, reranker.folder, config).new[sample.log_indices[sample.turns.dialogue_of[actions]]]
+    scores = scored.pair.score[actions, 0]
+    clusters = sample.clusters[actions]
+    fair = new & (at_random > 0)
+    return RatingCheck(
         len(actions),
         spearman(scores, values, clusters),
-        spearman(sample.lengths[actions], values, clusters),
+        spearman(sample.log_lengths[actions], values, clusters),
         int(fair.sum()),
         spearman(scores[fair], values[fair], clusters[fair]),
         len(rated) - len(actions),
@@ -118,10 +148,74 @@ def check_ratings(reranker: Reranker, logs: Logs, config: ReviewConfig, rated: d
 
 
 def _repeats(values: np.ndarray) -> np.ndarray:
-    """For each entry, how many before it are equal to it."""
+    """Return for each entry how many before it are equal to it."""
     counts: Counter[int] = Counter()
     repeats = np.zeros(len(values), int)
     for index, value in enumerate(values.tolist()):
         repeats[index] = counts[value]
         counts[value] += 1
     return repeats
+
+
+def cell(messages: Sequence[Message]) -> str:
+    """Show a message a line. A long one keeps both its ends, and a long prefix its newest messages."""
+    lines = []
+    room = _CELL_CHARACTERS
+    half = _MESSAGE_CHARACTERS // 2
+    for message in reversed(messages):
+        line = _xml_safe(render_message(message))
+        lines.append(f"{line[:half]} […] {line[-half:]}" if len(line) > _MESSAGE_CHARACTERS else line)
+        room -= len(lines[-1]) + 1
+        if room < 0:
+            lines[-1] = "[…]"
+            break
+    return "\n".join(reversed(lines))
+
+
+def _xml_safe(text: str) -> str:
+    return _NOT_IN_XML.sub("\ufffd", printable(text))
+
+
+def check_sheet_name(path: Path, overwrite: bool) -> None:
+    if path.suffix.lower() not in (".xlsx", ".csv") or path.is_dir():
+        raise PairError(f"A sheet is a file named .xlsx or .csv, and {path} is not.")
+    if path.expanduser().exists() and not overwrite:
+        raise PairError(f"{path} exists, and may hold ratings. Choose another name, or pass --overwrite.")
+
+
+def write_sheet(rows: Sequence[Row], path: Path) -> None:
+    with atomic(path) as draft:
+        (_write_csv if path.suffix.lower() == ".csv" else _write_workbook)(rows, draft)
+
+
+def _write_csv(rows: Sequence[Row], path: Path) -> None:
+    """A spreadsheet that expects semicolons splits these lines at other places, so formulas are disarmed there too."""
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        cells = (
+            [_FORMULA_AFTER_A_BREAK.sub("'", each) if isinstance(each, str) else each for each in row] for row in rows
+        )
+        csv.writer(file).writerows([Row._fields, *cells])
+
+
+def _write_workbook(rows: Sequence[Row], path: Path) -> None:
+    from openpyxl import Workbook
+    from openpyxl.styles import Alignment, Font
+    from openpyxl.worksheet.datavalidation import DataValidation
+
+    book = Workbook()
+    sheet = book.worksheets[0]
+    sheet.title, sheet.freeze_panes = "Review", "A2"
+    for row in (Row._fields, *rows):
+        sheet.append(row)
+    wrapped = Alignment(wrap_text=True, vertical="bottom")  # so that a reply is beside the end of its prefix
+    for (header, *cells), width in zip(sheet.columns, _WIDTHS, strict=True):
+        header.font, sheet.column_dimensions[header.column_letter].width = Font(bold=True), width
+        for each in cells:
+            each.alignment = wrapped
+    scale = f"How good is this reply here? {WORST} is harmful, 3 changes nothing, {BEST} is the best one could say."
+    check = DataValidation(
+        "whole", WORST, BEST, allow_blank=True, showErrorMessage=True, showInputMessage=True, prompt=scale, error=scale
+    )
+    check.add(f"E2:E{len(rows) + 1}")
+    sheet.add_data_validation(check)
+    book.save(path)

@@ -1,66 +1,99 @@
-"""The dialogues under study, and all that can be said of their turns without PAIR: outcomes, V and the baselines."""
+"""The dialogues under study, and all that can be said of their turns without PAIR: returns, V and the baselines."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
+from scipy.sparse.linalg import lsqr
 
 from pair_agent.dialogue import ROLES, Message
-from pair_agent.evaluate.closing import closing_turns
 from pair_agent.evaluate.config import EvalConfig
-from pair_agent.evaluate.intervals import centred
-from pair_agent.evaluate.words import WordModel, cross_fit_words, word_matrix
+from pair_agent.evaluate.held_out import closing_turns
+from pair_agent.evaluate.stats import centred
 from pair_agent.logs.corpus import Logs
 from pair_agent.rerank.reranker import Reranker
 from pair_agent.reward.advantages import FOLDS, PrefixFeatures, cross_fit, returns_of, winsorize
 from pair_agent.reward.data import EncodedLogs, Turns, VectorCache, encode
 from pair_agent.reward.seen import turn_keys
-from pair_agent.reward.text import Floats, Index, Mask, Text, offsets_of, segment_ids
+from pair_agent.reward.text import SHAPE_BITS, Floats, Grams, Index, Mask, Text, offsets_of, segment_ids
 
-_CONTEXT = 4000
+_EXTRA_DIALOGUES = 4000
+"""V and the baselines learn from so many further dialogues, which are not scored."""
+_WORD_COLUMNS = 1 << 16
+_RIDGE_PENALTIES = (3000, 300, 30, 3, 0.3)
 
 
 class Sample:
     """Each array has an entry for each action. Every prediction is made from other folds than the action's own."""
 
-    def __init__(self, logs: Logs, origins: Index, chosen: int, vectors: VectorCache, seed: int) -> None:
-        self.origins, self.chosen = origins, np.arange(chosen)
-        """Where each dialogue is in the logs, and those that are to be scored."""
-        arrays = {name: getattr(logs, name)[origins] for name in ("_slots", "outcomes", "clusters", "digests")}
-        # The training split is the one that V is cross-fitted on.
-        logs = replace(logs, ids=[logs.ids[d] for d in origins], splits=np.full(len(origins), "train"), **arrays)
-        self.logs, self.turns, self.vectors, self._seed = logs, Turns.of(logs), vectors, seed
-        self.clusters = logs.clusters[self.turns.dialogue_of]
-        self.numbers = np.arange(len(self.clusters)) - self.turns.action_starts[self.turns.dialogue_of]
-        """Which of its dialogue's actions each is, from 0."""
-        self.targets = winsorize(self.turns.given) if logs.from_triples else returns_of(self.turns)
-        """What is to be predicted: the return, or the advantage that a triples file gives. NaN is unknown."""
-        self.varies = len(np.unique(self.targets[np.isfinite(self.targets)])) > 1
-        self.has_outcomes = self.varies and not logs.from_triples
-        self.closing = np.zeros(len(self.clusters), bool) if logs.from_triples else closing_turns(logs)
-        self.prefixes, self.keys = np.array([key for d in logs for key in turn_keys(d)], np.uint64).T
-        self.replies = [dialogue.messages[index] for dialogue in logs for index in dialogue.actions]
-        self.lengths = np.log1p([len(reply.text) for reply in self.replies])
+    def __init__(self, logs: Logs, log_indices: Index, chosen: int, vectors: VectorCache, seed: int) -> None:
+        self.log_indices = log_indices
+        """This says where each dialogue is in the logs that the sample was drawn from."""
+        self.chosen = np.arange(chosen)
+        """These dialogues, which come first, are to be scored."""
+        self.logs = _subset(logs, log_indices)
+        self.turns = Turns.of(self.logs)
+        self.vectors = vectors
+        self._seed = seed
+
+        dialogue_of = self.turns.dialogue_of
+        self.clusters = self.logs.clusters[dialogue_of]
         self._folds = (self.clusters % FOLDS).astype(int)
+        self.turn_numbers = np.arange(len(dialogue_of)) - self.turns.action_starts[dialogue_of]
+        """This counts each dialogue's actions from 0."""
+        keys = [pair for dialogue in self.logs for pair in turn_keys(dialogue)]
+        self.prefix_keys, self.keys = np.array(keys, np.uint64).T
+        """These hash each action's prefix, and the prefix with the action."""
+        self.replies = [dialogue.messages[index] for dialogue in self.logs for index in dialogue.actions]
+        self.log_lengths = np.log1p([len(reply.text) for reply in self.replies])
+
+        self.targets = winsorize(self.turns.given) if logs.from_triples else returns_of(self.turns)
+        """This is to be predicted: the return, or the advantage that a triples file gives. NaN is unknown."""
+        self.targets_vary = len(np.unique(self.targets[np.isfinite(self.targets)])) > 1
+        self.has_outcomes = self.targets_vary and not logs.from_triples
+        self.closing = np.zeros(len(dialogue_of), bool) if logs.from_triples else closing_turns(self.logs)
+        self.is_open = np.isfinite(self.targets) & ~self.closing
+        """An open turn has a known target, and does not close its dialogue."""
 
     @classmethod
     def draw(cls, logs: Logs, wanted: Mask, reranker: Reranker, config: EvalConfig) -> "Sample":
-        """Up to `max_dialogues` of those `wanted`, followed by others for V and the baselines to learn from.
+        """Draw up to `max_dialogues` of those `wanted`, followed by others for V and the baselines to learn from.
 
-        The file's order does not matter, and rivals for one prefix are drawn together.
+        The file's order does not matter, and dialogues that differ only in their last reply are drawn together.
         """
         salt = np.random.default_rng(config.seed).integers(2**64, dtype=np.uint64)
-        prefixes = np.fromiter((turn_keys(dialogue)[-1][0] for dialogue in logs), np.uint64, len(logs))
-        order = np.lexsort((logs.digests, prefixes ^ salt, np.isnan(logs.outcomes)))
+        last_prefixes = np.fromiter((turn_keys(dialogue)[-1][0] for dialogue in logs), np.uint64, len(logs))
+        order = np.lexsort((logs.digests, last_prefixes ^ salt, np.isnan(logs.outcomes)))
         chosen = order[wanted[order]][: config.max_dialogues]
-        origins = np.concatenate([chosen, order[~np.isin(order, chosen)][:_CONTEXT]])
-        return cls(logs, origins, len(chosen), VectorCache(reranker.model.encoder, config.cache_dir), config.seed)
+        others = order[~np.isin(order, chosen)][:_EXTRA_DIALOGUES]
+        vectors = VectorCache(reranker.model.encoder, config.cache_dir)
+        return cls(logs, np.concatenate([chosen, others]), len(chosen), vectors, config.seed)
+
+    def prefixes(self, actions: Iterable[int]) -> Iterator[Sequence[Message]]:
+        """Yield the messages before each action. Neighbours share one reading of their dialogue."""
+        turns = self.turns
+        current, messages = -1, ()
+        for action in actions:
+            if turns.dialogue_of[action] != current:
+                current = turns.dialogue_of[action]
+                messages = self.logs[current].messages
+            yield messages[: turns.actions[action] - turns.starts[current]]
+
+    def describe(self, action: int) -> str:
+        """Say where an action is, as in "turn 3 of chat-17"."""
+        return f"turn {self.turn_numbers[action] + 1} of {self.logs.ids[self.turns.dialogue_of[action]][:200]}"
+
+    def sum_before(self, values: Floats) -> Floats:
+        """Return for each action the sum over the earlier ones of its dialogue."""
+        before = np.cumsum(values) - values
+        return before - before[np.arange(len(values)) - self.turn_numbers]
 
     @cached_property
-    def prefix_evidence(self) -> Floats:
-        """(actions, k) Several predictions of the target from the prefix alone. The first is the constant 1.
+    def prefix_features(self) -> Floats:
+        """These are several predictions of the target from the prefix alone, (actions, k). The first is always 1.
 
         Training's V reads sentence vectors, which blur names and numbers. Whatever the prefix tells and V misses
         could be credited to a reply that repeats it, so the words of the opening and of what was heard are added.
@@ -68,59 +101,57 @@ class Sample:
         columns = [np.ones(len(self.targets))]
         if self.has_outcomes:
             features = PrefixFeatures(self._encoded, np.random.default_rng(self._seed))
-            values = np.nan_to_num(cross_fit(features, self.targets, self.targets, 1.0))
-            opening, heard = (cross_fit_words(x, self.targets, self._folds)[0] for x in self._prefix_words())
-            earlier = self.sum_before(heard - heard.mean())
-            columns += [values, opening, heard, earlier, earlier / self.numbers.clip(1), np.log1p(self.numbers)]
+            by_vectors = np.nan_to_num(cross_fit(features, self.targets, self.targets, 1.0))
+            opening_words, heard_words = self._prefix_words()
+            by_opening, _ = _cross_fit_ridge(opening_words, self.targets, self._folds)
+            by_heard, _ = _cross_fit_ridge(heard_words, self.targets, self._folds)
+            heard_earlier = self.sum_before(by_heard - by_heard.mean())
+            columns += [by_vectors, by_opening, by_heard, heard_earlier, heard_earlier / self.turn_numbers.clip(1)]
+            columns.append(np.log1p(self.turn_numbers))
         return np.column_stack(columns)
 
     @cached_property
     def values(self) -> Floats:
-        """V(prefix)."""
-        return self._combined(np.isfinite(self.targets))
+        """This is V(prefix), the return to be expected before each action."""
+        return self._fit_values(np.isfinite(self.targets))
 
     @cached_property
-    def expected(self) -> Floats:
-        """V(prefix) among the turns that do not close a dialogue."""
-        return self._combined(np.isfinite(self.targets) & ~self.closing)
+    def open_values(self) -> Floats:
+        """This is V(prefix), fitted to the open turns alone."""
+        return self._fit_values(self.is_open)
 
     @cached_property
-    def surprises(self) -> Floats:
+    def residuals(self) -> Floats:
+        """This is how much better each action turned out than V expected."""
         return self.targets - self.values
-
-    @property
-    def blind(self) -> Floats:
-        """The advantage by a prefix-blind reward model: one that reads the reply alone."""
-        return self._blind[0]
-
-    def blind_among(self, rows: Mask) -> Floats:
-        """The same, learned from these turns only: a phrase can mean one thing at a dialogue's end, another before."""
-        return self._fit_blind(np.where(rows, self.surprises, np.nan))[0]
-
-    def blind_scores(self, replies: Sequence[Message]) -> Floats:
-        """`blind` for new replies, learned from the whole sample."""
-        grams = [Text.of(reply).grams for reply in replies]
-        return self._blind_model.predict(word_matrix(np.concatenate(grams), offsets_of(list(map(len, grams)))))
 
     @cached_property
     def length_slope(self) -> float:
-        """The advantage of a unit of `lengths`."""
-        known = np.isfinite(self.targets) & ~self.closing
-        x = centred(self.lengths[known])
-        return float(x @ (self.targets - self.expected)[known] / (x @ x)) if x.any() else 0.0
+        """This is the advantage of one unit of `log_lengths`."""
+        lengths = centred(self.log_lengths[self.is_open])
+        residuals = (self.targets - self.open_values)[self.is_open]
+        return float(lengths @ residuals / (lengths @ lengths)) if lengths.any() else 0.0
 
-    def sum_before(self, values: Floats) -> Floats:
-        """For each action, the sum over the earlier ones of its dialogue."""
-        before = np.cumsum(values) - values
-        return before - before[np.arange(len(values)) - self.numbers]
+    @property
+    def blind_advantages(self) -> Floats:
+        """These come from a prefix-blind reward model: a ridge regression on the words of the reply alone."""
+        return self._blind_fit[0]
 
-    def _combined(self, rows: Mask) -> Floats:
+    def blind_advantages_among(self, rows: Mask) -> Floats:
+        """Learn those from these turns only, as a phrase can mean one thing at a dialogue's end and another before."""
+        return self._cross_fit_blind(np.where(rows, self.residuals, np.nan))[0]
+
+    def score_blindly(self, replies: Sequence[Message]) -> Floats:
+        """Score new replies with the prefix-blind model of the whole sample."""
+        grams = [Text.of(reply).grams for reply in replies]
+        return self._blind_model.predict(_word_matrix(np.concatenate(grams), offsets_of(list(map(len, grams)))))
+
+    def _fit_values(self, rows: Mask) -> Floats:
         if not rows.any():
             return np.full(len(rows), np.nan)
-        known = self.targets[rows]
-        return (self.prefix_evidence @ np.linalg.lstsq(self.prefix_evidence[rows], known)[0]).clip(
-            min(known), max(known)
-        )
+        targets = self.targets[rows]
+        weights = np.linalg.lstsq(self.prefix_features[rows], targets)[0]
+        return (self.prefix_features @ weights).clip(targets.min(), targets.max())
 
     @cached_property
     def _encoded(self) -> EncodedLogs:
@@ -128,37 +159,87 @@ class Sample:
 
     @cached_property
     def _words(self) -> csr_array:
-        return word_matrix(self._encoded.table.grams, self._encoded.table.offsets)
+        return _word_matrix(self._encoded.table.grams, self._encoded.table.offsets)
 
     def _words_of(self, actions: Index, messages: Index) -> csr_array:
-        """(all actions, columns) The words of `messages`, each added to the row of its entry in `actions`."""
+        """Add the words of each of `messages` to the row of its entry in `actions`: (all actions, columns)."""
         shape = (len(self.targets), self._words.shape[0])
         return csr_array((np.ones(len(actions)), (actions, self._encoded.rows[messages])), shape) @ self._words
 
     def _prefix_words(self) -> tuple[csr_array, csr_array]:
-        """Of the user's first message, and of all that was heard since the action before."""
+        """Return the words of the user's first message, and of all that was heard since the action before."""
         turns = self.turns
-        users = np.append(np.flatnonzero(turns.roles == ROLES.index("user")), len(turns.roles))
-        openings = users[np.searchsorted(users, turns.starts[turns.dialogue_of])]
-        opened = np.flatnonzero(openings < turns.actions)
+        user_messages = np.append(np.flatnonzero(turns.roles == ROLES.index("user")), len(turns.roles))
+        openings = user_messages[np.searchsorted(user_messages, turns.starts[turns.dialogue_of])]
+        after_opening = np.flatnonzero(openings < turns.actions)
         heard = np.setdiff1d(np.arange(turns.actions[-1]), turns.actions)
-        answers = np.searchsorted(turns.actions, heard)
-        own = turns.dialogue_of[answers] == segment_ids(turns.starts)[heard]
-        return self._words_of(opened, openings[opened]), self._words_of(answers[own], heard[own])
+        next_actions = np.searchsorted(turns.actions, heard)
+        same_dialogue = turns.dialogue_of[next_actions] == segment_ids(turns.starts)[heard]
+        return (
+            self._words_of(after_opening, openings[after_opening]),
+            self._words_of(next_actions[same_dialogue], heard[same_dialogue]),
+        )
 
     @cached_property
     def _reply_words(self) -> csr_array:
         return self._words_of(np.arange(len(self.targets)), self.turns.actions)
 
-    def _fit_blind(self, surprises: Floats) -> tuple[Floats, float]:
-        if not self.varies:  # and so nothing need be encoded
-            return np.zeros(len(surprises)), 1.0
-        return cross_fit_words(self._reply_words, surprises, self._folds)
+    def _cross_fit_blind(self, residuals: Floats) -> tuple[Floats, float]:
+        if not self.targets_vary:  # and so nothing need be encoded
+            return np.zeros(len(residuals)), 1.0
+        return _cross_fit_ridge(self._reply_words, residuals, self._folds)
 
     @cached_property
-    def _blind(self) -> tuple[Floats, float]:
-        return self._fit_blind(self.surprises)
+    def _blind_fit(self) -> tuple[Floats, float]:
+        return self._cross_fit_blind(self.residuals)
 
     @cached_property
-    def _blind_model(self) -> WordModel:
-        return WordModel.fit(self._reply_words, self.surprises, self._blind[1])
+    def _blind_model(self) -> "_Ridge":
+        _, penalty = self._blind_fit
+        return _Ridge.fit(self._reply_words, self.residuals, penalty)
+
+
+def _subset(logs: Logs, indices: Index) -> Logs:
+    """Return those dialogues as one training split, which is the split that V is cross-fitted on."""
+    arrays = {name: getattr(logs, name)[indices] for name in ("_slots", "outcomes", "clusters", "digests")}
+    return replace(logs, ids=[logs.ids[index] for index in indices], splits=np.full(len(indices), "train"), **arrays)
+
+
+def _word_matrix(grams: Grams, offsets: Index) -> csr_array:
+    """Hash the texts' words and word pairs into rows of length 1: (texts, columns)."""
+    counts = np.diff(offsets)
+    values = np.repeat(counts.clip(1) ** -0.5, counts)
+    return csr_array((values, (grams >> SHAPE_BITS) % _WORD_COLUMNS, offsets), shape=(len(counts), _WORD_COLUMNS))
+
+
+class _Ridge(NamedTuple):
+    weights: Floats
+    intercept: float
+
+    @classmethod
+    def fit(cls, x: csr_array, y: Floats, penalty: float) -> "_Ridge":
+        """Rows whose `y` is NaN are passed over."""
+        known = np.isfinite(y)
+        if not known.any():
+            return cls(np.zeros(_WORD_COLUMNS), 0.0)
+        mean = y[known].mean()
+        return cls(lsqr(x[known], y[known] - mean, penalty**0.5, atol=1e-3, btol=1e-3, iter_lim=60)[0], mean)
+
+    def predict(self, x: csr_array) -> Floats:
+        return x @ self.weights + self.intercept
+
+
+def _cross_fit_ridge(x: csr_array, y: Floats, folds: Index) -> tuple[Floats, float]:
+    """Predict each row from the other folds. Also return the penalty, which is lowered for as long as that helps."""
+    best = np.zeros(len(y)), float(_RIDGE_PENALTIES[0])
+    best_error = np.inf
+    for penalty in _RIDGE_PENALTIES:
+        predictions = np.zeros(len(y))
+        for fold in np.unique(folds):
+            in_fold = folds == fold
+            predictions[in_fold] = _Ridge.fit(x, np.where(in_fold, np.nan, y), penalty).predict(x[in_fold])
+        error = np.nansum((predictions - y) ** 2)
+        if error >= best_error:
+            break
+        best, best_error = (predictions, penalty), error
+    return best

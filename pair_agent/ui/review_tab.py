@@ -10,9 +10,8 @@ import gradio as gr
 from pair_agent.envs.agents import simulate
 from pair_agent.envs.config import SimulateConfig
 from pair_agent.evaluate.config import Pick, ReviewConfig
-from pair_agent.evaluate.held_out import read_for
-from pair_agent.evaluate.review import check_ratings, choose_turns
-from pair_agent.evaluate.sheet import Row, write_sheet
+from pair_agent.evaluate.held_out import load_logs_for
+from pair_agent.evaluate.review import Row, check_ratings, choose_turns, write_sheet
 from pair_agent.logs.corpus import Logs
 from pair_agent.rerank.reranker import Reranker
 from pair_agent.reward.ratings import BEST, WORST, read_ratings
@@ -45,7 +44,7 @@ def review_tab(reranker: Reranker) -> None:
     """Add the tab's components and events to the page that is being built."""
 
     def read(upload: str | None) -> Logs:
-        return read_for(reranker.folder, upload or simulate(_SAMPLE), ReviewConfig())
+        return load_logs_for(reranker.folder, upload or simulate(_SAMPLE), ReviewConfig())
 
     @reporting
     def start(upload: str | None, pick: Pick, count: int) -> tuple[Any, ...]:

@@ -4,7 +4,7 @@ from pair_agent import PairError
 from pair_agent.envs.agents import play
 from pair_agent.envs.booking import Booking
 from pair_agent.envs.load import load_environment
-from pair_agent.envs.protocol import Episode
+from pair_agent.envs.protocol import Episode, play_episodes
 
 OWN = """
 from dataclasses import dataclass
@@ -114,3 +114,10 @@ def test_a_wrapper_passes_on_success_and_an_error_inside_it_is_not_hidden():
     assert episode.success == 1
     with pytest.raises(AttributeError, match="no_such_field"):
         _ = Episode("broken", 0, Broken()).success
+
+
+def test_an_episode_stops_at_its_end_at_the_limit_or_when_the_agent_has_no_reply():
+    replies = {0: "Goodbye.", 1: "One moment.", 2: None}
+    bookings = [Booking(seed) for seed in replies]
+    assert play_episodes(bookings, lambda active: [replies[each.seed] for each in active], max_turns=3) == [1, 3, 0]
+    assert [len(booking.messages) for booking in bookings] == [3, 7, 1]

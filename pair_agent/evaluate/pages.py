@@ -1,21 +1,48 @@
-"""The pages' plots, each as the address of an image that holds the image. None has text from the logs."""
+"""A result as one self-contained HTML page. Its plots are data URLs, and none has text from the logs."""
 
 import io
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
 from urllib.parse import quote
 
+import jinja2
 import matplotlib
 import numpy as np
+import orjson
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from pair_agent.config import Config
 from pair_agent.evaluate.examples import Examples, Story
-from pair_agent.evaluate.figures import TITLES
-from pair_agent.evaluate.intervals import Estimate
-from pair_agent.evaluate.outcomes import Bin
+from pair_agent.evaluate.metrics import TITLES, CalibrationBin
+from pair_agent.evaluate.stats import Estimate
+from pair_agent.runs import OutputFolder
 
 _BLUE, _GREY, _ORANGE = "#1f66ad", "#8a9099", "#c8571b"
+FORMAT_VERSION = 1
+
+
+def write_page(output: OutputFolder, result: Any, config: Config, **context: Any) -> None:
+    """Write the page, with its figures as JSON and its settings beside it.
+
+    `result` is a dataclass, whose fields are the JSON's keys unless they begin with an underscore.
+    """
+    name = output.kind.marker.removesuffix(".json")
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    plots = {plot.__name__: plot for plot in (scorers, calibration, scores, values, curves)}
+    html = templates.get_template(f"{name}.html").render(
+        result=result, plots=SimpleNamespace(**plots), titles=TITLES, **context
+    )
+    fields = {key: value for key, value in vars(result).items() if not key.startswith("_")}
+    options = orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+    with output.locked(), output.publish() as draft:
+        (draft / f"{name}.html").write_text(html, encoding="utf-8", errors="replace")
+        (draft / f"{name}.json").write_bytes(orjson.dumps({"format_version": FORMAT_VERSION} | fields, option=options))
+        config.save(draft / f"{name}.settings.yaml")
 
 
 def scorers(estimates: Mapping[str, Estimate], label: str, chance: float) -> str:
@@ -26,17 +53,17 @@ def scorers(estimates: Mapping[str, Estimate], label: str, chance: float) -> str
     axes.axvline(chance, color="black", linewidth=0.8, linestyle=":")
     axes.set_yticks(range(len(estimates)), [TITLES[name] for name in estimates])
     axes.set(xlabel=label, ylim=(len(estimates) - 0.5, -0.5))
-    return _address(figure)
+    return _data_url(figure)
 
 
-def calibration(bins: Sequence[Bin]) -> str:
+def calibration(bins: Sequence[CalibrationBin]) -> str:
     figure, axes = _canvas()
     predicted = [each.predicted for each in bins]
     axes.plot(predicted, predicted, color="black", linewidth=0.8, linestyle=":", label="Calibrated")
     _band(axes, predicted, [each.observed for each in bins], "PAIR", _BLUE)
     axes.set(xlabel="Predicted advantage", ylabel="Outcome less V(prefix)")
     axes.legend(frameon=False)
-    return _address(figure)
+    return _data_url(figure)
 
 
 def scores(examples: Examples) -> str:
@@ -46,7 +73,7 @@ def scores(examples: Examples) -> str:
     axes.hist(examples.logged_scores, edges, density=True, color=_BLUE, histtype="step", label="Logged reply")
     axes.set(xlabel="Score", yticks=[])
     axes.legend(frameon=False)
-    return _address(figure)
+    return _data_url(figure)
 
 
 def values(story: Story) -> str:
@@ -58,7 +85,7 @@ def values(story: Story) -> str:
         axes.axvspan(story.lost_at, story.lost_at + 1, color=_ORANGE, alpha=0.2, linewidth=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(xlabel="Before agent turn; then the outcome", ylabel="V(prefix)")
-    return _address(figure)
+    return _data_url(figure)
 
 
 def curves(by_chooser: Mapping[str, Mapping[int, Estimate]]) -> str:
@@ -70,7 +97,7 @@ def curves(by_chooser: Mapping[str, Mapping[int, Estimate]]) -> str:
     axes.minorticks_off()
     axes.set(xlabel="Candidates, N", ylabel="True success")
     axes.legend(frameon=False)
-    return _address(figure)
+    return _data_url(figure)
 
 
 def _band(axes: Axes, x: Sequence[float], estimates: Sequence[Estimate], label: str, colour: str) -> None:
@@ -86,7 +113,7 @@ def _canvas(width: float = 5, height: float = 2.6) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def _address(figure: Figure) -> str:
+def _data_url(figure: Figure) -> str:
     with io.StringIO() as file, matplotlib.rc_context({"svg.hashsalt": "pair"}):
         figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
         return "data:image/svg+xml," + quote(" ".join(file.getvalue().split()), safe=" =.,")

@@ -1,9 +1,28 @@
 import numpy as np
 import pytest
 
+from benchmarks.eval_signal import with_outcomes
+from pair_agent import load_logs
 from pair_agent.dialogue import Dialogue, Message, ToolCall
-from pair_agent.evaluate.closing import closing_turns
-from pair_agent.evaluate.ranking import agreement, rivals, selection
+from pair_agent.envs.agents import simulate
+from pair_agent.envs.config import SimulateConfig
+from pair_agent.evaluate.config import EvalConfig
+from pair_agent.evaluate.held_out import closing_turns
+from pair_agent.evaluate.metrics import MARGIN, agreement, beyond_prefix, rivals, selection
+from pair_agent.evaluate.sample import Sample
+from pair_agent.evaluate.scoring import score_turns
+from pair_agent.evaluate.stats import correlation
+
+
+def test_a_reply_gets_no_credit_for_repeating_what_the_prefix_told(reranker):
+    logs = load_logs(with_outcomes("domain", list(simulate(SimulateConfig(dialogues=120))), seed=0))
+    sample = Sample.draw(logs, np.ones(len(logs), bool), reranker, EvalConfig())
+    scored = score_turns(reranker, sample, sample.chosen, seed=0, width=2)
+    echoes = (
+        np.array([any(word in reply.text for word in ("night", "guest", "stay")) for reply in sample.replies]) * 1.0
+    )
+    assert correlation(echoes, sample.targets, sample.clusters).low > 0.3
+    assert beyond_prefix(scored, echoes, scored.is_open).low < MARGIN
 
 
 def test_a_tie_is_a_share_of_a_hit():
