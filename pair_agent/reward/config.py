@@ -39,7 +39,7 @@ class BuildConfig(LogOptions):
     message_tokens: int = Field(default=384, ge=16)
     """How much of a user or agent message the encoder reads: half from each end."""
     tool_tokens: int = Field(default=128, ge=16)
-    """The same for a tool result. The word overlap still sees up to a million characters."""
+    """The same for a tool result. The word overlap sees far more of it."""
     system_tokens: int = Field(default=64, ge=16)
     """The same for a system message."""
     cache_dir: Path | None = None

@@ -51,7 +51,7 @@ def class_indices(turns: Turns, classes: Classes) -> Index:
     indices = np.full((len(turns.actions), len(classes)), -1)
     if not classes:
         return indices
-    cells = {}
+    cells: dict[tuple[str, str], tuple[int, int]] = {}
     for column, (name, options) in enumerate(classes.items()):
         for index, option in enumerate(options):
             synonyms = [word for word in _TRUTH if _TRUTH[word] == option and word not in options]

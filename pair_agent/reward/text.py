@@ -43,8 +43,8 @@ _HASH_MASK = (1 << 40) - 1
 _CACHED_LETTERS = 40
 
 
-MAX_CHARACTERS = 1_000_000
-"""Of a longer text, only both ends give grams, as the networks spend memory on each one."""
+MAX_CHARACTERS, MAX_GRAMS = 1_000_000, 50_000
+"""A text over either limit keeps the grams nearest its ends, as training spends some kilobytes on each one."""
 
 
 class Text(NamedTuple):
@@ -110,7 +110,12 @@ def hash_grams(text: str) -> Grams:
     pairs = (words[:-1] * 1_000_003 + words[1:]) & _HASH_MASK
     pair_shapes = 4 + 4 * shapes[:-1] + shapes[1:]
     hashes, first = np.unique(np.concatenate([words, pairs]), return_index=True)
-    return hashes << SHAPE_BITS | np.concatenate([shapes, pair_shapes])[first]
+    grams = hashes << SHAPE_BITS | np.concatenate([shapes, pair_shapes])[first]
+    if len(grams) > MAX_GRAMS:
+        positions = first % len(words)
+        from_an_end = np.minimum(positions, len(words) - positions)
+        grams = np.sort(grams[np.argsort(from_an_end, kind="stable")[:MAX_GRAMS]])
+    return grams
 
 
 def cut_middle(text: str, characters: int) -> str:

@@ -171,7 +171,8 @@ def _build_model(
     per_dataset = _VOCABULARY_TEXTS // len(datasets)
     tables = [each.encoded.table.take(each.encoded.training_rows(per_dataset, rng)) for each in datasets]
     texts = TextTable.concatenate(tables)
-    shape = config.model_dump(include=set(ModelConfig.model_fields)) | {"labels": classes, "vocabulary_size": 0}
+    shape = config.model_dump(include=set(ModelConfig.model_fields))
+    shape.update(labels=classes, vocabulary_size=0)
     if config.architecture == "turn-wise":
         hashes, rarities = build_vocabulary(texts)
         if base:

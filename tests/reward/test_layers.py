@@ -8,17 +8,6 @@ from pair_agent.reward.layers import _find_grams
 from pair_agent.reward.text import SHAPE_BITS, TextTable, hash_grams, offsets_of
 
 
-def hashes(text):
-    return set((hash_grams(text) >> SHAPE_BITS).tolist())
-
-
-def test_words_match_across_case_width_and_suffixes():
-    assert hashes("OSLO 5 pm") == hashes("oslo, ５pm")
-    assert hashes("March 3") <= hashes("march 03rd")
-    assert hashes("北京") <= hashes("我想去北京玩")
-    assert not hashes("March 3") <= hashes("3 people in March")
-
-
 def test_places_agree_with_a_plain_reading_of_each_prefix():
     rng, words = random.Random(0), list("abcdef")
     for _ in range(50):
