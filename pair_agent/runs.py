@@ -27,7 +27,8 @@ from pair_agent.config import Config, flag
 from pair_agent.errors import PairError
 from pair_agent.files import atomic, writing
 
-SETTINGS, METRICS, TRACKERS, UNFINISHED = "settings.yaml", "metrics.jsonl", "trackers", ".unfinished"
+SETTINGS, METRICS, SUMMARY = "settings.yaml", "metrics.jsonl", "summary.json"
+TRACKERS, UNFINISHED = "trackers", ".unfinished"
 CHECKPOINT_VERSION = 1
 _STAGED, _STAGED_NAMES = "model", "parts"
 
@@ -166,6 +167,16 @@ def _delete(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def has_setting(name: str) -> Callable[[Path], bool]:
+    """Return a way to `recognise` a command's folders, by a setting that only that command saves."""
+    return lambda folder: (folder / SETTINGS).is_file() and f"\n{name}:".encode() in (folder / SETTINGS).read_bytes()
+
+
+def save_summary(folder: Path, fields: dict[str, Any]) -> None:
+    with atomic(folder / SUMMARY) as draft:
+        draft.write_bytes(orjson.dumps({"format_version": 1} | fields, option=orjson.OPT_INDENT_2))
 
 
 def resumed_settings(

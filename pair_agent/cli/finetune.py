@@ -15,11 +15,11 @@ def sft(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the model or adapter.")],
     config: SftConfig,
 ) -> None:
-    from pair_agent.finetune.processes import team
+    from pair_agent.finetune.processes import get_processes
     from pair_agent.finetune.sft import sft
 
     summary = sft(logs, output, config)
-    if team().is_main_process:
+    if get_processes().is_main_process:
         typer.echo(f"{summary.describe()}\nSaved in {output}. Next: pair ppo --model {output} --pair MODEL -o DIR")
 
 
@@ -41,9 +41,9 @@ def ppo(
     config: PpoConfig,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the folder's last checkpoint.")] = False,
 ) -> None:
-    from pair_agent.finetune.processes import team
+    from pair_agent.finetune.processes import get_processes
     from pair_agent.finetune.run import PLOT, POLICY, ppo
 
     summary = ppo(output, config, resume)
-    if team().is_main_process:
+    if get_processes().is_main_process:
         typer.echo(f"{summary.describe()}\nThe policy is in {output / POLICY}. See {output / PLOT}.")

@@ -4,7 +4,7 @@ A dialogue's tokens only ever grow: what was sampled is never decoded and tokeni
 rewrite earlier turns. Supervised training uses the same pieces, so it teaches the very format that PPO then samples.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from os.path import commonprefix
 from typing import Any
@@ -13,10 +13,12 @@ import orjson
 from jinja2 import TemplateError
 
 from pair_agent.agent.templates import defuser
-from pair_agent.dialogue import Message
+from pair_agent.dialogue import Dialogue, Message
 from pair_agent.errors import PairError
 from pair_agent.logs.messages import to_openai
 
+IGNORED = -100
+"""This labels the tokens that are not learned."""
 _MARK = "PAIRREPLYMARK"
 _QUESTION, _ANSWER = Message("user", "?"), Message("agent", _MARK)
 
@@ -45,13 +47,13 @@ class Chat:
         return ids[-budget:]
 
     def between(self, reply: Sequence[int], messages: Sequence[Message]) -> list[int]:
-        """What follows a reply's tokens, up to the agent's next word. A reply that was cut off is closed first."""
+        """Return the tokens from a reply's end to the agent's next word. A reply that was cut off is closed first."""
         ids = self._after(tuple(messages))
         closed = reply[-1] == self.end_of_turn and self.end_of_turn in ids
         return ids[ids.index(self.end_of_turn) + 1 :] if closed else ids[:]
 
     def reply(self, message: Message) -> list[int]:
-        """The tokens that a model would have sampled to say a logged message."""
+        """Return the tokens that a model would have sampled to say a logged message."""
         text = self._render([_QUESTION, message], prompt=False)
         shared = commonprefix([self._asking, text])  # noqa: RUF071
         ids = self._encode(text.removeprefix(shared).removesuffix(self._closing))
@@ -89,3 +91,28 @@ class Chat:
             turn["content"] = self._defused(message.content)
             turn["tool_calls"] = [{"type": "function", "function": call} for call in calls]
         return turn
+
+
+def sft_rows(dialogue: Dialogue, chat: Chat, max_tokens: int) -> Iterator[dict[str, list[int]]]:
+    """Yield rows of `input_ids` and `labels`, in which each agent turn, and nothing else, is labelled once.
+
+    A dialogue that is too long for one row goes on in another, which starts with as much history as fills half of it.
+    """
+    ids: list[int] = []
+    labels: list[int] = []
+    read = 0
+    for action in dialogue.actions:
+        reply = chat.reply(dialogue.messages[action])[: max_tokens * 3 // 4]
+        room = max_tokens - len(reply)
+        if not ids:
+            context = chat.opening(dialogue.messages[:action], room)
+        else:
+            context = chat.between(ids, dialogue.messages[read:action])
+            if len(ids) + len(context) > room:
+                yield {"input_ids": ids, "labels": labels}
+                ids, labels = [], []
+                context = chat.opening(dialogue.messages[:action], min(room, max_tokens // 2))
+        ids += context + reply
+        labels += [IGNORED] * len(context) + reply
+        read = action + 1
+    yield {"input_ids": ids, "labels": labels}

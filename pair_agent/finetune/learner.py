@@ -1,94 +1,105 @@
 """An iteration of PPO: play, reward and estimate advantages; after TRL's update, check and refresh."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import layer_norm
 
 from pair_agent.envs.protocol import Environment, Split
 from pair_agent.finetune.config import PpoConfig
-from pair_agent.finetune.critic import Critic
-from pair_agent.finetune.guard import mean_score
-from pair_agent.finetune.judge import Judge
 from pair_agent.finetune.policy import Policy
-from pair_agent.finetune.processes import team
-from pair_agent.finetune.retention import Retention
+from pair_agent.finetune.processes import get_processes
+from pair_agent.finetune.rewards import RewardShaper, mean_score
 from pair_agent.finetune.rollout import Rollout, play, success
+from pair_agent.rl.ewc import EWC
+from pair_agent.rl.gae import gae
+from pair_agent.rl.mlp import mlp
 from pair_agent.rl.normalise import standardise
+from pair_agent.rl.ppo import chosen, value_loss
+from pair_agent.rl.regression import RegressionGuard, Verdict, relative_drop
 
 _SEED_STRIDE = 10_000_019
 """Runs with other seeds meet other users."""
+_CRITIC_WIDTH, _CRITIC_EPOCHS, _CRITIC_BATCHES = 128, 4, 8
 
 
 class Learner:
-    """All that a run remembers. Every process has an equal one."""
+    """This holds all that a run remembers. Every process has an equal one."""
 
     def __init__(
-        self, policy: Policy, env: Environment, kept: list[Environment], judge: Judge | None, config: PpoConfig
+        self, policy: Policy, env: Environment, kept: list[Environment], shaper: RewardShaper | None, config: PpoConfig
     ) -> None:
-        self.policy, self.env, self.judge, self.config = policy, env, judge, config
+        self.policy = policy
+        self.env = env
+        self.shaper = shaper
+        self.config = config
         rate = config.learning_rate or (5e-5 if policy.lora else 3e-6)
         self.optimiser = torch.optim.AdamW(policy.trainable.values(), rate, weight_decay=0, fused=True)
         self.critic = Critic(policy.model.get_output_embeddings().in_features, config)
         self.retention = Retention(policy, self.optimiser, kept, config)
         self.starting_weights = self.best_weights = policy.state_dict()
         self.best: dict[str, Any] = {}
-        """The row of `history` whose policy is the run's result."""
+        """This is the row of `history` whose policy is the run's result."""
         self.history: list[dict[str, Any]] = []
         self.metrics: dict[str, Any] = {}
-        """The row that the present iteration is filling."""
+        """This is the row that the present iteration is filling."""
         self.on_row: Callable[[dict[str, Any]], None] = lambda row: None
 
     @property
     def iteration(self) -> int:
-        """How many have been completed. The history starts with a row for the starting policy."""
+        """This counts those that are completed. The history starts with a row for the starting policy."""
         return len(self.history) - 1
 
-    def collect(self) -> tuple[list[Rollout], list[Tensor]]:
-        """This iteration's episodes, and the advantages of each one's turns."""
-        config, played = self.config, self.iteration * self.config.iteration_episodes
-        seeds = range(first := config.seed * _SEED_STRIDE + played, first + config.iteration_episodes)
+    def collect_rollouts(self) -> tuple[list[Rollout], list[Tensor]]:
+        """Play this iteration's episodes, and return them with the advantages of each one's turns."""
+        config = self.config
+        played = self.iteration * config.iteration_episodes
+        first_seed = config.seed * _SEED_STRIDE + played
+        seeds = range(first_seed, first_seed + config.iteration_episodes)
         rehearsed = int(config.rehearse * len(seeds))
         rollouts = play(self.policy, self.env, seeds[rehearsed:], "train", config)
         self.metrics = {"turns": float(np.mean([len(rollout.turns) for rollout in rollouts]))}
         if self.env.judged:
             self.metrics["success"] = success(rollouts)
             self.metrics["external_reward"] = float(np.mean([sum(rollout.external) for rollout in rollouts]))
-        for index, env in enumerate(kept := self.retention.envs):
+        kept = self.retention.envs
+        for index, env in enumerate(kept):
             rollouts += play(self.policy, env, seeds[index : rehearsed : len(kept)], "train", config)
 
         rewards = torch.tensor([reward for rollout in rollouts for reward in rollout.external])
-        if self.judge:
-            rewards, figures = self.judge.reward([rollout.dialogue for rollout in rollouts], rewards, played)
+        if self.shaper:
+            rewards, figures = self.shaper.reward([rollout.dialogue for rollout in rollouts], rewards, played)
             self.metrics |= figures
-        team().seed(first)  # for the shuffles here and in TRL: no generator's state need be saved
-        advantages, self.metrics["value_loss"] = self.critic.learn(rollouts, rewards)
+        get_processes().seed(first_seed)  # for the shuffles here and in TRL: no generator's state need be saved
+        advantages, self.metrics["value_loss"] = self.critic.fit_and_estimate(rollouts, rewards)
         return rollouts, list(standardise(advantages).split([len(rollout.turns) for rollout in rollouts]))
 
-    def conclude(self, figures: dict[str, float]) -> None:
+    def finish_iteration(self, figures: dict[str, float]) -> None:
         """End an iteration. Called before the first, it measures the starting policy."""
-        config, iteration = self.config, len(self.history)
+        config = self.config
+        iteration = len(self.history)
         row = {"iteration": iteration, "episodes": iteration * config.iteration_episodes} | self.metrics | figures
         last = iteration == config.iterations
         if last or iteration % config.check_every == 0:
             self._check(row)
-            if self.judge:
-                self.judge.empty_cache()
-        if self.judge and self.judge.recent and iteration % config.refresh_every == 0 and not last:
-            row["refresh"] = self.judge.refresh(iteration)
+            if self.shaper:
+                self.shaper.empty_cache()
+        if self.shaper and self.shaper.recent and iteration % config.refresh_every == 0 and not last:
+            row["refresh"] = self.shaper.refresh(iteration)
         self.history.append(row)
         self.on_row(row)
 
     def measure(self, env: Environment, episodes: int, split: Split) -> tuple[dict[str, float], list[Rollout]]:
-        """True success where there is one, and PAIR's mean score for a turn, on held-out episodes."""
+        """Measure true success where there is one, and PAIR's mean score for a turn, on held-out episodes."""
         rollouts = play(self.policy, env, range(episodes), split, self.config)
         figures = {"cut_short": float(np.mean([rollout.cut_short for rollout in rollouts]))}
         if env.judged:
             figures["success"] = success(rollouts)
-        if self.judge:
-            figures["pair_score"] = mean_score(self.judge.scores([rollout.dialogue for rollout in rollouts]))
+        if self.shaper:
+            figures["pair_score"] = mean_score(self.shaper.scores([rollout.dialogue for rollout in rollouts]))
         return figures, rollouts
 
     def state_dict(self) -> dict[str, Any]:
@@ -101,8 +112,8 @@ class Learner:
             part.load_state_dict(state[name])
 
     def _parts(self) -> dict[str, Any]:
-        names = ("policy", "optimiser", "critic", "retention", "judge")
-        return {name: part for name in names if (part := getattr(self, name))}
+        parts = {"policy": self.policy, "optimiser": self.optimiser, "critic": self.critic, "retention": self.retention}
+        return parts | ({"judge": self.shaper} if self.shaper else {})
 
     def _check(self, row: dict[str, Any]) -> None:
         row["held_out"], rollouts = self.measure(self.env, self.config.check_episodes, "validation")
@@ -111,9 +122,106 @@ class Learner:
         if row.get("regression") == "rolled back":
             return
         dialogues = [rollout.dialogue for rollout in rollouts]
-        if self.judge and self.env.judged and (reason := self.judge.guard.check(dialogues, self.judge.scores)):
-            row["guard"] = reason
+        if self.shaper and self.env.judged:
+            reason = self.shaper.guard.check(dialogues, self.shaper.scores)
+            if reason:
+                row["guard"] = reason
         goal = "success" if self.env.judged else "pair_score"
         better = not self.best or row["held_out"][goal] >= self.best["held_out"][goal]
         if better and self.retention.allows(row.get("kept", {})):
             self.best, self.best_weights = row, self.policy.state_dict()
+
+
+class Critic:
+    """This MLP reads the policy's hidden state before a turn, and the turn's number. No gradient reaches the policy.
+
+    It is small, so each process keeps an equal copy on the CPU and fits it to all the episodes.
+    """
+
+    def __init__(self, hidden_size: int, config: PpoConfig) -> None:
+        self.config = config
+        generator = torch.Generator().manual_seed(config.seed)
+        self.network = mlp([hidden_size + 1, _CRITIC_WIDTH, _CRITIC_WIDTH, 1], generator, output_gain=0.01)
+        self.optimiser = torch.optim.Adam(self.network.parameters(), config.critic_learning_rate)
+
+    def fit_and_estimate(self, rollouts: Sequence[Rollout], rewards: Tensor) -> tuple[Tensor, float]:
+        """Return the advantage of each turn, (turns,), and the value loss, having fitted the critic to the returns."""
+        states = torch.stack([turn.state for rollout in rollouts for turn in rollout.turns])
+        numbers = torch.cat([torch.arange(len(rollout.turns)) for rollout in rollouts])
+        inputs = torch.cat([layer_norm(states, states.shape[1:]), numbers[:, None].log1p()], 1)
+        ends = numbers.roll(-1) == 0  # the limit on turns is part of the task, so nothing follows it either
+        with torch.no_grad():
+            values = self.network(inputs).squeeze(1)
+        advantages = gae(rewards, values, values.roll(-1) * ~ends, ends, self.config.gamma, self.config.gae_lambda)
+        returns = values + advantages
+        for _ in range(_CRITIC_EPOCHS):
+            for batch in torch.randperm(len(inputs)).chunk(_CRITIC_BATCHES):
+                self.optimiser.zero_grad()
+                value_loss(self.network(inputs[batch]).squeeze(1), returns[batch]).mean().backward()
+                self.optimiser.step()
+        return advantages, value_loss(values, returns).mean().item()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"network": self.network.state_dict(), "optimiser": self.optimiser.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.network.load_state_dict(state["network"])
+        self.optimiser.load_state_dict(state["optimiser"])
+
+
+class Retention:
+    """This keeps earlier domains by EWC and a regression check. It needs nothing of an earlier run but its policy."""
+
+    def __init__(
+        self, policy: Policy, optimiser: torch.optim.Optimizer, envs: list[Environment], config: PpoConfig
+    ) -> None:
+        self.policy = policy
+        self.envs = envs
+        self.config = config
+        self.ewc = EWC(policy.trainable.values(), config.ewc_strength) if self.envs and config.ewc_strength else None
+        self._rolls_back = config.on_regression == "rollback"
+        self.guard = RegressionGuard(
+            [policy, optimiser],
+            self.ewc if self._rolls_back else None,
+            tolerance=config.regression_tolerance,
+            roll_back=self._rolls_back and bool(self.envs),
+        )
+        self.first: dict[str, float] = {}
+        """This is the starting policy's success in each kept environment."""
+
+    def check(self) -> tuple[dict[str, float], Verdict]:
+        """Measure the kept environments, and act on a drop. The first call sets what is to be kept."""
+        seeds = range(self.config.check_episodes)
+        scores = {env.name: success(play(self.policy, env, seeds, "validation", self.config)) for env in self.envs}
+        if not self.first:
+            self.first = scores
+            for env in self.envs:
+                self.guard.remember(env.name, scores[env.name])
+            if self.ewc:
+                self.ewc.consolidate(self._log_likelihoods())
+        return scores, self.guard.check(scores)
+
+    def allows(self, scores: dict[str, float]) -> bool:
+        """Return whether a policy may be the result. The guard gives up after three rollbacks, but this never does."""
+        drops = [relative_drop(self.first[name], score) for name, score in scores.items()]
+        return not self._rolls_back or max(drops, default=0) <= self.config.regression_tolerance
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"first": self.first, "guard": self.guard.state_dict(), "ewc": self.ewc and self.ewc.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.first = state["first"]
+        self.guard.load_state_dict(state["guard"])
+        if self.ewc:
+            self.ewc.load_state_dict(state["ewc"])
+
+    def _log_likelihoods(self) -> Iterator[Tensor]:
+        """Yield one for each of the policy's own episodes, scaled so that the Fisher is a token's, as the loss is."""
+        for env in self.envs:
+            for rollout in play(self.policy, env, range(self.config.fisher_episodes), "train", self.config):
+                ids = torch.tensor(rollout.ids, device=self.policy.device)
+                places = torch.cat([torch.arange(turn.span.start, turn.span.stop) for turn in rollout.turns])
+                with self.policy.autocast():
+                    logits = self.policy.model(input_ids=ids[None], use_cache=False).logits[0, places - 1]
+                log_probs = (logits.float() / self.config.temperature).log_softmax(-1)
+                yield chosen(log_probs, ids[places]).sum() / len(places) ** 0.5

@@ -15,14 +15,16 @@ from transformers.utils import logging
 from pair_agent.agent.language_model import load_language_model
 from pair_agent.finetune.chat import Chat
 from pair_agent.finetune.config import PolicyOptions
-from pair_agent.finetune.processes import team
+from pair_agent.finetune.processes import get_processes
 
 
 class Policy:
     def __init__(self, model: Any, tokenizer: Any, config: PolicyOptions) -> None:
         logging.disable_progress_bar()
-        self.device, self._bf16 = team().device, config.bf16
-        self.model, self.chat = model.to(self.device).eval(), Chat(tokenizer)
+        self.device = get_processes().device
+        self.model = model.to(self.device).eval()
+        self.chat = Chat(tokenizer)
+        self._bf16 = config.bf16
         self.lora = isinstance(model, PeftModel)
         self.trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         known = getattr(model.config.get_text_config(), "max_position_embeddings", None)
@@ -48,7 +50,7 @@ class Policy:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """A copy of the weights that learn. With LoRA it is small."""
+        """Return a copy of the weights that learn. With LoRA it is small."""
         return {name: weight.detach().to("cpu", copy=True) for name, weight in self.trainable.items()}
 
     @torch.no_grad()
@@ -57,7 +59,7 @@ class Policy:
             weight.copy_(state[name])
 
     @contextmanager
-    def using(self, state: dict[str, Tensor]) -> Iterator[None]:
+    def with_weights(self, state: dict[str, Tensor]) -> Iterator[None]:
         """Be an earlier policy for the length of the block, without a second model."""
         present = {name: weight.data for name, weight in self.trainable.items()}
         try:
@@ -69,7 +71,7 @@ class Policy:
                 weight.data = present[name]
 
     def save(self, folder: Path) -> None:
-        """A Hugging Face model or peft adapter, with its tokenizer, chat template and stop tokens."""
+        """Write a Hugging Face model or peft adapter, with its tokenizer, chat template and stop tokens."""
         self.model.config.use_cache = True  # which the trainer turns off
         self.model.save_pretrained(folder)
         self.chat.tokenizer.save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""Working in one process or, under `accelerate launch`, in several."""
+"""Working in one process or, under `accelerate launch`, in several. TRL's `Accelerator` sums the gradients."""
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -15,25 +15,28 @@ from pair_agent.processes import Processes
 
 T = TypeVar("T")
 R = TypeVar("R")
-_PATIENCE = timedelta(hours=12)
+_TIMEOUT = timedelta(hours=12)
 """The others wait while the first process trains PAIR."""
 
 
 @cache
-def team() -> Processes:
-    PartialState(cpu=not torch.cuda.is_available(), timeout=_PATIENCE)  # the first call is the one that counts
+def get_processes() -> Processes:
+    PartialState(cpu=not torch.cuda.is_available(), timeout=_TIMEOUT)  # the first call is the one that counts
     return Processes.from_launcher()
 
 
-def shared_out(items: Sequence[T], work: Callable[[Sequence[T]], list[R]]) -> list[R]:
-    """Each process works on its share. All of them must call this, and all get every result, in the items' order."""
-    shares = team().run_on_all(lambda: work(team().shard(items)))
+def map_sharded(items: Sequence[T], work: Callable[[Sequence[T]], list[R]]) -> list[R]:
+    """Have each process work on its share. All of them must call this, and all get every result, in the items' order.
+
+    With accelerate's `gather_object`, one process's error would leave the others waiting.
+    """
+    shares = get_processes().run_on_all(lambda: work(get_processes().shard(items)))
     return [shares[index % len(shares)][index // len(shares)] for index in range(len(items))]
 
 
-def pass_size(step_size: int, flag: str, config: PolicyOptions) -> int:
-    """How many rows one process takes in one pass, for an optimiser step to take `step_size`."""
-    processes = team().world_size
+def micro_batch_size(step_size: int, flag: str, config: PolicyOptions) -> int:
+    """Return how many rows one process takes in one pass, for an optimiser step to take `step_size`."""
+    processes = get_processes().world_size
     if processes == 1 and torch.cuda.device_count() > 1:
         raise PairError("Several GPUs are visible. Use `accelerate launch`, or choose one with CUDA_VISIBLE_DEVICES.")
     if step_size % (passes := processes * config.accumulation):
@@ -42,7 +45,7 @@ def pass_size(step_size: int, flag: str, config: PolicyOptions) -> int:
 
 
 def trainer_arguments(config: PolicyOptions, folder: Path) -> dict[str, Any]:
-    """What TRL's two trainers are both told. They save and print nothing themselves."""
+    """Return what TRL's two trainers are both told. They save and print nothing themselves."""
     return {
         "output_dir": str(folder),
         "seed": config.seed,
@@ -51,7 +54,7 @@ def trainer_arguments(config: PolicyOptions, folder: Path) -> dict[str, Any]:
         "gradient_accumulation_steps": config.accumulation,
         "activation_checkpointing": config.recompute,
         "ddp_find_unused_parameters": False,
-        "ddp_timeout": int(_PATIENCE.total_seconds()),
+        "ddp_timeout": int(_TIMEOUT.total_seconds()),
         "dataloader_pin_memory": False,
         "save_strategy": "no",
         "report_to": "none",

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from pair_agent.dialogue import Dialogue
-from pair_agent.envs.protocol import Environment, Episode, Split
+from pair_agent.envs.protocol import Environment, Episode, Split, play_episodes
 from pair_agent.finetune.config import PpoConfig
 from pair_agent.finetune.policy import Policy
-from pair_agent.finetune.processes import shared_out
+from pair_agent.finetune.processes import map_sharded
 from pair_agent.finetune.sampling import Transcript, Turn, add_replies
 
 
@@ -21,18 +21,18 @@ class Rollout:
     dialogue: Dialogue
     """Its actions are the policy's turns. Agent messages that the environment supplied are context."""
     cut_short: bool
-    """Whether a limit on turns or tokens ended it."""
+    """This says whether a limit on turns or tokens ended it."""
 
     @property
     def external(self) -> list[float]:
-        """The environment's reward for each turn, with the outcome on the last."""
+        """This is the environment's reward for each turn, with the outcome on the last."""
         rewards = [self.dialogue.messages[action].reward or 0.0 for action in self.dialogue.actions]
         rewards[-1] += self.dialogue.outcome or 0.0
         return rewards
 
 
 def play(policy: Policy, env: Environment, seeds: Sequence[int], split: Split, config: PpoConfig) -> list[Rollout]:
-    """Every process must call this, and each gets all the rollouts. The seeds decide the sampling too."""
+    """Play an episode for each seed, which decides the sampling too. Every process must call this, and gets all."""
 
     def play_share(mine: Sequence[int]) -> list[Rollout]:
         rollouts = []
@@ -41,7 +41,7 @@ def play(policy: Policy, env: Environment, seeds: Sequence[int], split: Split, c
         return rollouts
 
     policy.model.eval()
-    return shared_out(seeds, play_share)
+    return map_sharded(seeds, play_share)
 
 
 def success(rollouts: Sequence[Rollout]) -> float:
@@ -51,27 +51,35 @@ def success(rollouts: Sequence[Rollout]) -> float:
 def _play(policy: Policy, env: Environment, episodes: list[Episode], config: PpoConfig) -> list[Rollout]:
     seed = np.random.SeedSequence([config.seed, episodes[0].seed]).generate_state(1).item()
     generator = torch.Generator(policy.device).manual_seed(seed)
-    chat, limit = policy.chat, min(config.reply_tokens, policy.max_tokens // 2)
-    room = policy.max_tokens - limit
-    transcripts = [Transcript(chat.opening(episode.messages, room)) for episode in episodes]
-    actions: list[list[int]] = [[] for _ in episodes]
-    going = list(range(len(episodes)))
-    while going:
-        add_replies(policy, [transcripts[i] for i in going], config.temperature, limit, generator)
-        replies = [transcripts[i].ids[transcripts[i].turns[-1].span] for i in going]
-        for i in going:
-            actions[i].append(len(episodes[i].messages))
-        env.step([episodes[i] for i in going], list(map(chat.text, replies)))
-        answered, going = going, []
-        for i, reply in zip(answered, replies, strict=True):
-            if not episodes[i].done and len(actions[i]) < config.max_turns:
-                response = chat.between(reply, episodes[i].messages[actions[i][-1] + 1 :])
-                if len(transcripts[i].ids) + len(response) <= room:
-                    transcripts[i].ids += response
-                    going.append(i)
-                    continue
-            transcripts[i].past = None
-    return [_rollout(*parts, env.judged) for parts in zip(transcripts, episodes, actions, strict=True)]
+    reply_tokens = min(config.reply_tokens, policy.max_tokens // 2)
+    room = policy.max_tokens - reply_tokens
+    transcripts = {episode: Transcript(policy.chat.opening(episode.messages, room)) for episode in episodes}
+    actions: dict[Episode, list[int]] = {episode: [] for episode in episodes}
+
+    def last_reply(episode: Episode) -> list[int]:
+        return transcripts[episode].ids[transcripts[episode].turns[-1].span]
+
+    def catch_up(episode: Episode) -> bool:
+        """Append the tokens of what answered the last reply, unless that would leave no room for the next."""
+        if actions[episode]:
+            response = policy.chat.between(last_reply(episode), episode.messages[actions[episode][-1] + 1 :])
+            if len(transcripts[episode].ids) + len(response) > room:
+                return False
+            transcripts[episode].ids += response
+        return True
+
+    def agent(active: list[Episode]) -> list[str | None]:
+        speaking = {episode: transcripts[episode] for episode in active if catch_up(episode)}
+        for episode in transcripts.keys() - speaking.keys():
+            transcripts[episode].past = None  # which frees its memory
+        if speaking:
+            add_replies(policy, list(speaking.values()), config.temperature, reply_tokens, generator)
+        for episode in speaking:
+            actions[episode].append(len(episode.messages))
+        return [policy.chat.text(last_reply(episode)) if episode in speaking else None for episode in active]
+
+    play_episodes(episodes, agent, config.max_turns, env.step)
+    return [_rollout(transcripts[episode], episode, actions[episode], env.judged) for episode in episodes]
 
 
 def _rollout(transcript: Transcript, episode: Episode, actions: list[int], judged: bool) -> Rollout:

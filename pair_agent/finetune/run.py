@@ -1,112 +1,176 @@
-"""`pair ppo`: a run's folder, from its settings to its summary, and resuming it."""
+"""`pair ppo`: a run from its settings to its summary, with the stages that come before PPO."""
 
+import math
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-import orjson
-from filelock import FileLock, Timeout
-
+from pair_agent.envs.agents import write_logs
+from pair_agent.envs.config import SimulateConfig
+from pair_agent.envs.load import DOMAINS, load_environment
+from pair_agent.envs.logged import logged_prefixes
 from pair_agent.errors import PairError
-from pair_agent.files import atomic, lines_to
-from pair_agent.finetune import folders
-from pair_agent.finetune.config import PpoConfig
-from pair_agent.finetune.folders import SETTINGS, SUMMARY
-from pair_agent.finetune.judge import REFRESHED
+from pair_agent.files import atomic
+from pair_agent.finetune.config import LOGGED, TINY, PolicyOptions, PpoConfig, SftConfig
 from pair_agent.finetune.learner import Learner
-from pair_agent.finetune.plots import plot
-from pair_agent.finetune.processes import team
-from pair_agent.finetune.report import PpoSummary, announce, summarise
-from pair_agent.finetune.stages import LOGS, PAIR, SFT, Stages
+from pair_agent.finetune.policy import Policy
+from pair_agent.finetune.processes import get_processes, micro_batch_size
+from pair_agent.finetune.report import PpoSummary, plot, print_progress, summarise
+from pair_agent.finetune.rewards import REFRESHED, RewardShaper, sample_dialogues
+from pair_agent.finetune.sft import SFT_FOLDER, load_and_report, sft
 from pair_agent.finetune.trainer import PpoTrainer
+from pair_agent.logs.corpus import Logs
+from pair_agent.logs.load import load_logs
 from pair_agent.progress import progress, say
-from pair_agent.rl import store
+from pair_agent.rerank.reranker import Reranker
+from pair_agent.reward.config import TrainConfig
+from pair_agent.reward.io import MANIFEST
+from pair_agent.reward.train import train
+from pair_agent.runs import (
+    METRICS,
+    SETTINGS,
+    SUMMARY,
+    FolderKind,
+    MetricsLog,
+    OutputFolder,
+    has_setting,
+    load_checkpoint,
+    resumed_settings,
+    save_checkpoint,
+    save_summary,
+)
 
-POLICY, CHECKPOINT, METRICS, PLOT = "policy", "checkpoint.safetensors", "metrics.jsonl", "training.png"
-_RESULTS = (SUMMARY, PLOT)
-_OWN_FILES = (CHECKPOINT, POLICY, METRICS, *_RESULTS, LOGS, PAIR, SFT, f"{REFRESHED}*")
-_OWN_SETTING = "pair_weight"
+POLICY, CHECKPOINT, PLOT = "policy", "checkpoint.safetensors", "training.png"
+LOGS, PAIR, SFT = "logs.jsonl", "pair", "sft"
+PPO_FOLDER = FolderKind(
+    "a run of `pair ppo`",
+    marker=SETTINGS,
+    parts=(CHECKPOINT, POLICY, METRICS, SUMMARY, PLOT, LOGS, PAIR, SFT, f"{REFRESHED}*"),
+    recognise=has_setting("pair_weight"),
+    resumable=True,
+)
 
 
 def ppo(output: str | Path, config: PpoConfig, resume: bool = False) -> PpoSummary:
     """Train into the folder `output`. To `resume`, give no settings, or the run's own; `episodes` may be raised."""
-    folder = Path(output).expanduser()
     if resume and config.overwrite:
         raise PairError("Choose one of --resume and --overwrite.")
-    if resume := resume and team().run_on_main(lambda: folders.holds(folder, _OWN_SETTING)):
-        config = team().run_on_main(lambda: _resumed(config, folder))
-    else:
-        inputs = [config.model, *config.logs, *filter(None, [config.pair])]
-        team().run_on_main(lambda: folders.check_free(folder, config, _OWN_SETTING, inputs, "--resume or "))
-    stages = Stages(config, folder)
-
+    folder, on_main = OutputFolder(output, PPO_FOLDER), get_processes().run_on_main
     with ExitStack() as stack:
-        team().run_on_main(lambda: _claim(folder, config, _RESULTS if resume else _OWN_FILES, stack))
+        on_main(lambda: stack.enter_context(folder.locked()))
+        resume = resume and on_main(folder.holds_result)
+        if resume:
+            saved = PpoConfig.load(folder.path / SETTINGS).model_dump(mode="json")
+            config = resumed_settings(config, saved, folder.path, may_rise="episodes")
+        else:
+            inputs = [config.model, *config.logs, *filter(None, [config.pair])]
+            on_main(lambda: folder.check_free(config.overwrite, inputs))
+        stages = Stages(config, folder)
+        on_main(lambda: folder.remove((SUMMARY, PLOT) if resume else PPO_FOLDER.parts))
+        on_main(lambda: config.save(folder.path / SETTINGS))
+
         learner = stages.learner()
-        if (folder / CHECKPOINT).exists():
-            learner.load_state_dict(store.load(folder / CHECKPOINT))
+        if (folder.path / CHECKPOINT).exists():
+            learner.load_state_dict(load_checkpoint(folder.path / CHECKPOINT))
             say(f"Resuming after iteration {learner.iteration:,} of {config.iterations:,}.")
-        _train(learner, folder)
+        _train(learner, folder.path)
         summary = summarise(learner)
-        team().run_on_main(lambda: _finish(learner, summary, folder))
+        on_main(lambda: _finish(learner, summary, folder.path))
     return summary
 
 
-def _claim(folder: Path, config: PpoConfig, outdated: tuple[str, ...], stack: ExitStack) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        stack.enter_context(FileLock(folder / ".lock", blocking=False))
-    except Timeout:
-        raise PairError(f"Another process is training in {folder}.") from None
-    folders.remove(folder, outdated)
-    with atomic(folder / SETTINGS) as draft:
-        config.save(draft)
-
-
 def _train(learner: Learner, folder: Path) -> None:
+    processes = get_processes()
+    metrics = MetricsLog(folder if processes.is_main_process else None, learner.history)
+
     def record(row: dict[str, Any]) -> None:
         advance(row["iteration"] > 0)
-        announce(row)
+        print_progress(row)
         if "held_out" in row:
-            store.save(folder / CHECKPOINT, learner.state_dict())
+            save_checkpoint(folder / CHECKPOINT, learner.state_dict())
             if learner.best is row:
                 _save_policy(learner, folder)
-            if learner.judge:
-                learner.judge.remove_stale()
-        _save_metrics(learner, folder)
+            if learner.shaper:
+                learner.shaper.remove_stale()
+        metrics.add(row)
 
     with progress("PPO", learner.config.iterations) as advance:
         advance(max(learner.iteration, 0))
-        learner.on_row = lambda row: team().run_on_main(lambda: record(row))
+        learner.on_row = lambda row: processes.run_on_main(lambda: record(row))
         if not learner.history:
-            learner.conclude({})
+            learner.finish_iteration({})
         if learner.iteration < learner.config.iterations:
             PpoTrainer(learner, folder).train()
 
 
 def _finish(learner: Learner, summary: PpoSummary, folder: Path) -> None:
-    """The policy and metrics are saved again, for a run that was killed just after its last checkpoint."""
-    _save_policy(learner, folder)
-    _save_metrics(learner, folder)
+    _save_policy(learner, folder)  # again, for a run that was killed just after its last checkpoint
     plot(learner.history, folder / PLOT)
-    folders.save_summary(summary, folder)
-
-
-def _save_metrics(learner: Learner, folder: Path) -> None:
-    with lines_to(folder / METRICS) as file:
-        file.writelines(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE) for row in learner.history)
+    save_summary(folder, summary._asdict())
 
 
 def _save_policy(learner: Learner, folder: Path) -> None:
-    with learner.policy.using(learner.best_weights), atomic(folder / POLICY) as draft:
+    with learner.policy.with_weights(learner.best_weights), atomic(folder / POLICY) as draft:
         learner.policy.save(draft)
 
 
-def _resumed(asked: PpoConfig, folder: Path) -> PpoConfig:
-    settings = PpoConfig.load(folder / SETTINGS).model_dump(mode="json")
-    given = asked.model_dump(mode="json", exclude_unset=True)
-    for name, value in given.items():
-        if value != settings[name] and not (name == "episodes" and value > settings[name]):
-            flag = name.replace("_", "-")
-            raise PairError(f"The run in {folder} has --{flag} {settings[name]}, so cannot resume with {value}.")
-    return PpoConfig(**settings | given)
+class Stages:
+    """This makes what PPO needs and was not given: logs, PAIR and a warm start. Each is made once, and kept."""
+
+    def __init__(self, config: PpoConfig, folder: OutputFolder) -> None:
+        """Open all that the settings name, so that a mistake shows before anything is replaced or trained."""
+        if config.pair_weight and not (config.pair or config.logs or config.simulate):
+            raise PairError("Give a PAIR model with --pair, or --logs to train one on, or do without: --pair-weight 0.")
+        micro_batch_size(config.step_episodes, "--step-episodes", config)
+        self.config = config
+        self.folder = folder
+        self.env = None if config.env == LOGGED else load_environment(config.env)
+        self.kept = list(map(load_environment, config.keep))
+        get_processes().check_all_can_read(config.logs)
+        self.logs = load_and_report(config.logs, config) if config.logs else None
+        if config.pair:
+            Reranker.load(config.pair, "cpu")
+        policy = None if config.model == TINY else Policy.load(config.model, config)
+        self.policy = None if config.sft_epochs else policy
+
+    def learner(self) -> Learner:
+        config = self.config
+        pair = self.config.pair
+        logs = load_logs(get_processes().run_on_main(self._simulate)) if config.simulate else self.logs
+        if logs and config.pair_weight and not pair:
+            pair = get_processes().run_on_main(lambda: self._train_pair(logs))
+        policy = self.policy or self._warm_start(logs)
+        shaper = RewardShaper(pair, logs, config, self.folder) if pair else None
+        return Learner(policy, self.env or logged_prefixes(cast(Logs, logs)), self.kept, shaper, config)
+
+    def _simulate(self) -> Path:
+        config = self.config
+        path = self.folder.path / LOGS
+        if not path.exists():
+            domain = "both" if config.keep else DOMAINS.get(config.env, "both")
+            success = write_logs(SimulateConfig(dialogues=config.simulate, domain=domain, seed=config.seed), path)
+            say(f"Simulated {config.simulate:,} dialogues of the flawed agent; {success:.0%} succeeded.")
+        return path
+
+    def _train_pair(self, logs: Logs) -> str:
+        config = self.config
+        path = self.folder.path / PAIR
+        if not (path / MANIFEST).exists():
+            dialogues = sample_dialogues(logs, config.pair_dialogues, config.seed) if config.pair_dialogues else logs
+            settings = TrainConfig(
+                encoder_layers=config.pair_encoder_layers, epochs=config.pair_epochs, seed=config.seed, resume=True
+            )
+            say(train(dialogues, path, settings, alone=True).describe())
+        return str(path)
+
+    def _warm_start(self, logs: Logs | None) -> Policy:
+        config = self.config
+        path = self.folder.path / SFT
+        if not OutputFolder(path, SFT_FOLDER).holds_result():
+            shared = config.model_dump(include=set(PolicyOptions.model_fields) - {"accumulation"})
+            size = math.lcm(config.sft_step_dialogues, get_processes().world_size)
+            settings = SftConfig(
+                **shared, epochs=config.sft_epochs, dialogues=config.sft_dialogues, step_dialogues=size
+            )
+            say(sft(logs, path, settings).describe())
+        return Policy.load(str(path), config.model_copy(update={"lora_rank": 0}) if config.model == TINY else config)

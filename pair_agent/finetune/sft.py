@@ -2,45 +2,48 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
+from numpy.typing import NDArray
 from transformers import PrinterCallback, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 from pair_agent.errors import PairError
-from pair_agent.files import atomic
-from pair_agent.finetune import folders
+from pair_agent.finetune.chat import sft_rows
 from pair_agent.finetune.config import TINY, SftConfig
-from pair_agent.finetune.examples import examples, worth_imitating
 from pair_agent.finetune.policy import Policy
-from pair_agent.finetune.processes import pass_size, team, trainer_arguments
-from pair_agent.finetune.tiny import tiny_policy
-from pair_agent.finetune.tiny_trainer import TinyTrainer
+from pair_agent.finetune.processes import get_processes, micro_batch_size, trainer_arguments
+from pair_agent.finetune.tiny import TinyTrainer, tiny_policy
 from pair_agent.logs.corpus import Logs
 from pair_agent.logs.load import load_logs
 from pair_agent.logs.options import LogOptions
 from pair_agent.progress import progress, say
+from pair_agent.runs import SETTINGS, FolderKind, OutputFolder, has_setting, save_summary
 
 _VALIDATION_DIALOGUES, _VALIDATIONS = 128, 8
-_EARLIER_WEIGHTS = ("adapter_config.json", "adapter_model.safetensors", "config.json", "model*.safetensors*")
+SFT_FOLDER = FolderKind(
+    "a run of `pair sft`",
+    marker=SETTINGS,
+    # An earlier adapter must not share the folder with a full model, nor the reverse.
+    parts=("adapter_config.json", "adapter_model.safetensors", "config.json", "model*.safetensors*"),
+    recognise=has_setting("min_outcome"),
+)
 
 
 class SftSummary(NamedTuple):
     dialogues: int
     parameters: int
-    """How many were trained."""
+    """This counts those that were trained."""
     validation_losses: list[float]
-    """Nats for each agent token of held-out dialogues: before training, and at even intervals."""
+    """These are nats for each agent token of held-out dialogues: before training, and at even intervals."""
 
     def describe(self) -> str:
-        text, losses = (
-            f"Trained {self.parameters:,} parameters on {self.dialogues:,} dialogues.",
-            self.validation_losses,
-        )
+        text = f"Trained {self.parameters:,} parameters on {self.dialogues:,} dialogues."
+        losses = self.validation_losses
         if not losses:
             return f"{text} They were too few to hold any out."
         return f"{text} The loss on held-out agent turns went from {losses[0]:.3f} to {min(losses):.3f}."
@@ -48,21 +51,26 @@ class SftSummary(NamedTuple):
 
 def sft(sources: Any, output: str | Path, config: SftConfig | None = None) -> SftSummary:
     """Train on anything that `load_logs` reads, and write a model or an adapter to the folder `output`."""
-    config, output = config or SftConfig(), Path(output).expanduser()
-    team().check_all_can_read(sources)
-    team().run_on_main(lambda: folders.check_free(output, config, "min_outcome", [config.model]))
-    with atomic(output) if team().is_main_process else nullcontext() as draft:
-        logs = sources if isinstance(sources, Logs) else read_aloud(sources, config)
-        policy, summary = _learn(logs, config, draft or output)
-        if draft:
+    config = config or SftConfig()
+    folder, processes = OutputFolder(output, SFT_FOLDER), get_processes()
+    processes.check_all_can_read(sources)
+
+    def save() -> SftSummary:
+        with folder.publish() as draft:
             policy.save(draft)
-            config.save(draft / folders.SETTINGS)
-            folders.save_summary(summary, draft)
-            folders.remove(output, _EARLIER_WEIGHTS)  # or an adapter and a full model would share the folder
-    return team().run_on_main(lambda: summary)  # once the folder is in place
+            config.save(draft / SETTINGS)
+            save_summary(draft, summary._asdict())
+        return summary
+
+    with ExitStack() as stack:
+        processes.run_on_main(lambda: stack.enter_context(folder.locked()))
+        processes.run_on_main(lambda: folder.check_free(config.overwrite, [config.model]))
+        logs = sources if isinstance(sources, Logs) else load_and_report(sources, config)
+        policy, summary = _train(logs, config, folder.path)
+        return processes.run_on_main(save)
 
 
-def read_aloud(sources: Any, options: LogOptions) -> Logs:
+def load_and_report(sources: Any, options: LogOptions) -> Logs:
     """Read logs, and tell the user what the reading had to note."""
     logs = load_logs(sources, options)
     for note in logs.notes:
@@ -70,10 +78,23 @@ def read_aloud(sources: Any, options: LogOptions) -> Logs:
     return logs
 
 
-def _learn(logs: Logs, config: SftConfig, scratch: Path) -> tuple[Policy, SftSummary]:
-    size = pass_size(config.step_dialogues, "--step-dialogues", config)
+def worth_imitating(outcomes: NDArray[np.float64], config: SftConfig) -> NDArray[np.bool_]:
+    """Return which dialogues to learn from. An unknown outcome, NaN, is no success."""
+    if config.dialogues == "all":
+        return np.ones(len(outcomes), dtype=bool)
+    if np.isnan(outcomes).all():
+        raise PairError("These logs have no outcomes to tell the successes by. To imitate them all: --dialogues all.")
+    if config.min_outcome is not None:
+        return outcomes >= config.min_outcome
+    low, high = np.nanmin(outcomes), np.nanmax(outcomes)
+    return outcomes > ((low + high) / 2 if low < high else 0)
+
+
+def _train(logs: Logs, config: SftConfig, folder: Path) -> tuple[Policy, SftSummary]:
+    size = micro_batch_size(config.step_dialogues, "--step-dialogues", config)
     wanted = worth_imitating(logs.outcomes, config)
-    training, held_out = (np.flatnonzero(wanted & (logs.splits == split)) for split in ("train", "validation"))
+    training = np.flatnonzero(wanted & (logs.splits == "train"))
+    held_out = np.flatnonzero(wanted & (logs.splits == "validation"))
     if not len(training):
         raise PairError("No training dialogue is successful. Lower --min-outcome, or pass --dialogues all.")
     if config.model == TINY:
@@ -82,14 +103,14 @@ def _learn(logs: Logs, config: SftConfig, scratch: Path) -> tuple[Policy, SftSum
         policy = Policy.load(config.model, config)
 
     def dataset(indices: Any) -> datasets.Dataset:
-        rows = [row for index in indices for row in examples(logs[index], policy.chat, policy.max_tokens)]
+        rows = [row for index in indices for row in sft_rows(logs[index], policy.chat, policy.max_tokens)]
         return datasets.Dataset.from_list([row | {"length": len(row["labels"])} for row in rows])
 
     rows = dataset(training)
     steps = math.ceil(config.epochs * len(rows) / config.step_dialogues)
     usual_rate = 1.5e-3 if config.model == TINY else 3e-4 if policy.lora else 2e-5
     arguments = SFTConfig(
-        **trainer_arguments(config, scratch),
+        **trainer_arguments(config, folder),
         max_steps=steps,
         per_device_train_batch_size=size,
         per_device_eval_batch_size=size,
@@ -124,8 +145,11 @@ def _learn(logs: Logs, config: SftConfig, scratch: Path) -> tuple[Policy, SftSum
 
 
 class _KeepBest(TrainerCallback):
+    """This remembers the weights with the best validation loss."""
+
     def __init__(self, policy: Policy, advance: Callable[..., None]) -> None:
-        self.policy, self.advance = policy, advance
+        self.policy = policy
+        self.advance = advance
         self.losses: list[float] = []
         self.weights: dict[str, Any] = {}
 

@@ -1,15 +1,20 @@
-"""A new language model, with a tokenizer of its own, small enough to train on a CPU in minutes."""
+"""A new language model with a tokenizer of its own, small enough to learn from nothing in minutes on a CPU."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from torch import Tensor, nn
+from torch.nn import functional
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from trl import SFTTrainer
 
 from pair_agent.dialogue import Dialogue
+from pair_agent.finetune.chat import IGNORED
 from pair_agent.finetune.config import PolicyOptions
 from pair_agent.finetune.policy import Policy
+from pair_agent.rl.shampoo import WhitenedAdamW
 
 _VOCABULARY, _TOKEN_BYTES = 2048, 16
 _APART = r" ?\p{N}+| \p{Lu}\p{L}+|[^\p{L}\p{N}\s']+"
@@ -21,10 +26,13 @@ _TEMPLATE = (
     "{% if message.role == 'assistant' %}<|end|>{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
+_RECALL_WEIGHT = 0.03
+_RATE_MULTIPLIER = 7
+"""Whitened matrices and the recall head learn at this multiple of the learning rate."""
 
 
 def tiny_policy(dialogues: Iterable[Dialogue], config: PolicyOptions, width: int = 256, layers: int = 3) -> Policy:
-    """A Llama with random weights, whose tokens are bytes and the dialogues' frequent words and short phrases."""
+    """Make a Llama with random weights. Its tokens are bytes and the dialogues' frequent words and short phrases."""
     tokenizer = _tokenizer(message.text for dialogue in dialogues for message in dialogue.messages)
     torch.manual_seed(config.seed)
     shape = {
@@ -83,3 +91,50 @@ def _tokenizer(texts: Iterable[str]) -> PreTrainedTokenizerFast:
     )
     tokenizer.train_from_iterator(texts, trainer)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=_PAD, eos_token=_END, chat_template=_TEMPLATE)
+
+
+class TinyTrainer(SFTTrainer):
+    """At each token of an agent turn, a second head must also tell which tokens the user has said so far.
+
+    A pretrained model keeps track of what it was told. Imitating an agent that often forgets never teaches that, and
+    PPO then has nothing to build on. The head is dropped after training.
+    """
+
+    def __init__(self, model: Any, args: Any, **given: Any) -> None:
+        weights, rate = dict(model.named_parameters()), args.learning_rate
+        matrices = [weights.pop(name) for name in list(weights) if name.endswith("proj.weight")]
+        model.recall = nn.Linear(model.config.hidden_size, model.config.vocab_size, device=model.device)
+        nn.init.normal_(model.recall.weight, std=0.004)
+        nn.init.constant_(model.recall.bias, -4)
+        groups: list[dict[str, Any]] = [
+            {"params": list(weights.values())},
+            {"params": matrices, "lr": _RATE_MULTIPLIER * rate, "whiten": True},
+            {"params": list(model.recall.parameters()), "lr": _RATE_MULTIPLIER * rate},
+        ]
+        super().__init__(model, args, optimizers=(WhitenedAdamW(groups, rate, 0), None), **given)
+        self._network = model
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().train(*args, **kwargs)
+        del self._network.recall
+        return output
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        ids, labels = inputs["input_ids"], inputs["labels"]
+        network = self._network
+        states: list[Tensor] = []
+        with network.model.norm.register_forward_hook(lambda _, __, output: states.append(output)):
+            loss = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        if not model.training:
+            return loss
+        places = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+        # Where each token of the vocabulary first occurs outside the agent's turns: (rows, vocabulary).
+        first = ids.new_full((len(ids), network.recall.out_features), ids.shape[1])
+        first.scatter_reduce_(1, ids, places.masked_fill(labels != IGNORED, ids.shape[1]), "amin")
+        rows, speaking = (labels[:, 1:] != IGNORED).nonzero().T
+        logits = network.recall(states[0][rows, speaking].float())
+        heard = first[rows] <= speaking[:, None]
+        recall = functional.binary_cross_entropy_with_logits(logits, heard.float(), reduction="sum") / len(rows)
+        return loss + _RECALL_WEIGHT * recall / self.args.gradient_accumulation_steps

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from pair_agent.finetune.processes import pass_size, team, trainer_arguments
+from pair_agent.finetune.processes import get_processes, micro_batch_size, trainer_arguments
 from pair_agent.finetune.rollout import Rollout
 
 if TYPE_CHECKING:
@@ -25,18 +25,19 @@ if TYPE_CHECKING:
 _GROUP = 2
 """TRL insists on groups of prompts. Ours are placeholders, and one pass over them is one iteration."""
 _UNSAMPLED = -100.0
-"""The reference log-probability of other tokens than the policy's: their masked KL term cannot then overflow."""
+"""Tokens that the policy did not sample get this reference log-probability, so their masked KL cannot overflow."""
 _METRICS = {"entropy": "entropy", "clip_ratio/region_mean": "clipped", "grad_norm": "gradient_norm"}
 
 
 class PpoTrainer(GRPOTrainer):
     def __init__(self, learner: "Learner", folder: Path) -> None:
-        self.learner, config = learner, learner.config
+        self.learner = learner
+        config = learner.config
         arguments = GRPOConfig(
             **trainer_arguments(config, folder),
             num_train_epochs=config.iterations - learner.iteration,
             generation_batch_size=config.iteration_episodes,
-            per_device_train_batch_size=pass_size(config.step_episodes, "--step-episodes", config),
+            per_device_train_batch_size=micro_batch_size(config.step_episodes, "--step-episodes", config),
             num_generations=_GROUP,
             num_iterations=config.epochs,
             loss_type="dapo",  # every sampled token weighs the same, as the gradient of a reply's probability has it
@@ -58,12 +59,13 @@ class PpoTrainer(GRPOTrainer):
         self.remove_callback(PrinterCallback)
         self.beta = config.kl_weight  # only now, or TRL would load a reference model of its own
         for module in learner.policy.model.modules():  # `disable_dropout` misses what is a number and not a layer
-            for name in [name for name, value in vars(module).items() if "dropout" in name and type(value) is float]:
-                setattr(module, name, 0.0)
+            for name, value in list(vars(module).items()):
+                if "dropout" in name and type(value) is float:
+                    setattr(module, name, 0.0)
 
     def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
-        rollouts, advantages = self.learner.collect()
-        batch = self.batch(team().shard(rollouts), team().shard(advantages))
+        rollouts, advantages = self.learner.collect_rollouts()
+        batch = self.batch(get_processes().shard(rollouts), get_processes().shard(advantages))
         sampled = batch["tool_mask"]
         log_ratios = (batch["old_per_token_logps"] - batch["ref_per_token_logps"]) * sampled
         divergence, tokens = self.accelerator.reduce(torch.stack([log_ratios.sum(), sampled.sum()]), "sum")
@@ -72,7 +74,7 @@ class PpoTrainer(GRPOTrainer):
         return batch | {"num_items_in_batch": tokens}
 
     def batch(self, rollouts: Sequence[Rollout], advantages: Sequence[Tensor]) -> dict[str, Tensor]:
-        """A row for each episode, so that its history is read once and all processes have equally many rows.
+        """Make a row for each episode, so that its history is read once and all processes have equally many rows.
 
         The first token stands as TRL's prompt. `tool_mask` keeps the loss to the tokens that the policy sampled.
         """
@@ -81,10 +83,11 @@ class PpoTrainer(GRPOTrainer):
         sampled, old, credit = torch.zeros(3, *ids.shape)
         for row, rollout in enumerate(rollouts):
             for turn, advantage in zip(rollout.turns, advantages[row], strict=True):
-                sampled[row, turn.span], credit[row, turn.span] = 1, advantage
+                sampled[row, turn.span] = 1
+                credit[row, turn.span] = advantage
                 old[row, turn.span] = torch.tensor(turn.log_probs)
         ids, mask, sampled, old, credit = (each.to(self.args.device) for each in (ids, mask, sampled, old, credit))
-        with torch.no_grad(), self.learner.policy.using(self.learner.starting_weights):
+        with torch.no_grad(), self.learner.policy.with_weights(self.learner.starting_weights):
             reference = self.log_probs(ids, mask)
         return {
             "prompt_ids": ids[:, :1],
@@ -98,7 +101,7 @@ class PpoTrainer(GRPOTrainer):
         }
 
     def log_probs(self, ids: Tensor, mask: Tensor) -> Tensor:
-        """(rows, tokens) twice -> (rows, tokens - 1). Rows of like length pass together."""
+        """Return each next token's log-probability, (rows, tokens - 1). Rows of like length pass together."""
         result = torch.zeros(len(ids), ids.shape[1] - 1, device=ids.device)
         for rows in mask.sum(1).argsort().split(self.args.per_device_train_batch_size):
             length = int(mask[rows].sum(1).max())
@@ -120,4 +123,4 @@ class PpoTrainer(GRPOTrainer):
         """TRL logs after each iteration's last step, and once more at the end."""
         super().log(logs, start_time)
         if "loss" in logs:
-            self.learner.conclude({ours: logs[theirs] for theirs, ours in _METRICS.items()})
+            self.learner.finish_iteration({ours: logs[theirs] for theirs, ours in _METRICS.items()})

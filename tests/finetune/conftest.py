@@ -8,10 +8,11 @@ import torch
 from pair_agent import load_logs, train
 from pair_agent.envs.load import load_environment
 from pair_agent.finetune.config import PpoConfig, SftConfig
+from pair_agent.finetune.run import PPO_FOLDER, Stages
 from pair_agent.finetune.sft import sft
-from pair_agent.finetune.stages import Stages
 from pair_agent.finetune.tiny import tiny_policy
 from pair_agent.logs.messages import to_record
+from pair_agent.runs import OutputFolder
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -97,8 +98,8 @@ def learner(settings, tmp_path):
     """A learner that has measured its starting policy."""
 
     def make(**changes):
-        made = Stages(settings(**{"check_episodes": 2} | changes), tmp_path).learner()
-        made.conclude({})
+        made = Stages(settings(**{"check_episodes": 2} | changes), OutputFolder(tmp_path, PPO_FOLDER)).learner()
+        made.finish_iteration({})
         return made
 
     return make

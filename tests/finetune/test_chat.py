@@ -9,9 +9,8 @@ from transformers import PreTrainedTokenizerFast
 
 from pair_agent import PairError
 from pair_agent.dialogue import Dialogue, Message, ToolCall
-from pair_agent.finetune.chat import Chat
+from pair_agent.finetune.chat import IGNORED, Chat, sft_rows
 from pair_agent.finetune.config import SftConfig
-from pair_agent.finetune.examples import IGNORED, examples
 from pair_agent.finetune.policy import Policy
 from pair_agent.logs.messages import to_openai
 
@@ -30,7 +29,7 @@ def chat_of(template):
 
 
 def rows_of(chat, messages, max_tokens=2048):
-    return list(examples(Dialogue("", tuple(messages)), chat, max_tokens))
+    return list(sft_rows(Dialogue("", tuple(messages)), chat, max_tokens))
 
 
 def labelled(chat, rows):

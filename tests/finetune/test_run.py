@@ -81,7 +81,7 @@ def test_an_interrupted_run_equals_an_uninterrupted_one(everything, history, tmp
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(run, "announce", interrupt)
+        patch.setattr(run, "print_progress", interrupt)
         ppo(tmp_path / "broken", everything)
     ppo(tmp_path / "broken", PpoConfig(), resume=True)
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
@@ -95,7 +95,7 @@ def test_a_run_is_replaced_or_changed_only_when_asked(pair, settings, history, t
     assert "pass --resume or --overwrite" in pair(*command)[1]
     assert "cannot resume with 0.3" in pair(*command, "--resume", "--clip", 0.3)[1]
     assert "would be lost" in pair(*command, "--overwrite", "--model", folder / "policy")[1]
-    assert "not from this command" in pair(*command, "--overwrite", "-o", tmp_path)[1]
+    assert "is not a run of `pair ppo`" in pair(*command, "--overwrite", "-o", tmp_path)[1]
     assert pair("ppo", "-o", folder, "--resume", "--episodes", 16)[0] == 0
     assert "Cannot load" in pair(*command, "--overwrite", "--model", tmp_path)[1]
     assert len(history(folder)) == 2

@@ -6,7 +6,7 @@ import pytest
 from pair_agent import PairError
 from pair_agent.agent.local import LocalGenerator
 from pair_agent.finetune.config import SftConfig
-from pair_agent.finetune.examples import worth_imitating
+from pair_agent.finetune.sft import worth_imitating
 
 
 def test_an_adapter_learns_the_successful_dialogues_and_replaces_nothing_unasked(pair, shop_logs, waiter, tmp_path):

@@ -1,6 +1,31 @@
 import pytest
+import torch
 
+from pair_agent.finetune.config import PpoConfig
+from pair_agent.finetune.learner import Critic
+from pair_agent.finetune.rollout import Rollout
+from pair_agent.finetune.sampling import Turn
 from pair_agent.finetune.trainer import PpoTrainer
+
+
+def rollout(*states):
+    return Rollout([], [Turn(0, [], torch.eye(4)[state]) for state in states], None, False)
+
+
+def test_credit_flows_back_across_turns_and_never_across_episodes():
+    critic = Critic(4, PpoConfig(gamma=0.9, gae_lambda=0.5))
+    critic.network[-1].weight.data.zero_()
+    critic.network[-1].bias.data.fill_(0.5)
+    advantages, _ = critic.fit_and_estimate([rollout(0, 1), rollout(2), rollout(3)], torch.tensor([0.0, 1, 0, 2]))
+    assert advantages.tolist() == pytest.approx([(0.9 * 0.5 - 0.5) + 0.45 * 0.5, 0.5, -0.5, 1.5])
+
+
+def test_it_learns_what_each_state_is_worth():
+    critic = Critic(4, PpoConfig())
+    episodes, rewards = [rollout(0, 1), rollout(2, 3)] * 4, torch.tensor([0.0, 1, 0, -1] * 4)
+    results = [critic.fit_and_estimate(episodes, rewards) for _ in range(10)]
+    assert results[0][0].abs().min() > 0.4
+    assert results[-1][0].abs().max() < 0.05
 
 
 @pytest.fixture
@@ -30,5 +55,5 @@ def test_a_regression_is_rolled_back_and_never_becomes_the_result(to_coffee):
 
 
 def test_rehearsal_plays_its_share_in_the_kept_environment(learner, shop):
-    rollouts, _ = learner(env=shop("CoffeeShop"), keep=[shop()], rehearse=0.25, ewc_strength=0).collect()
+    rollouts, _ = learner(env=shop("CoffeeShop"), keep=[shop()], rehearse=0.25, ewc_strength=0).collect_rollouts()
     assert ["TeaShop" in rollout.dialogue.id for rollout in rollouts] == [False] * 12 + [True] * 4
