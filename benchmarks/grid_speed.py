@@ -21,7 +21,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from pair_agent.grid.config import GridConfig
 from pair_agent.grid.env import GridEnv, GridVectorEnv
 from pair_agent.grid.evaluate import Act, evaluate
-from pair_agent.grid.levels import full_task
+from pair_agent.grid.maps import full_task
 from pair_agent.grid.trainer import Trainer
 
 TARGET, EPISODES, TEST_SEED = 0.95, 1000, 7

@@ -16,16 +16,16 @@ from pair_agent.errors import PairError
 Reaction = Literal["accept", "answer", "idle", "confused", "asked_twice", "too_early", "wrong", "dropped"]
 
 PATIENCE = (4, 7)
-"""The range from which a customer's patience is drawn."""
+"""A customer's patience is drawn from this range."""
 PATIENCE_COST: dict[Reaction, float] = {"idle": 0.5, "confused": 1, "asked_twice": 1, "too_early": 1, "wrong": 2}
 MAX_TURNS = 16
 VOLUNTEER_RATE = 0.2
 CHANGE_RATE = 0.1
-"""The chance, at each answer, that the customer changes an earlier detail. It happens once at most."""
+"""This is the chance, at each answer, that the customer changes an earlier detail. It happens once at most."""
 
 
 class Booking:
-    """One dialogue. Equal seeds give equal customers, so that agents can be compared in pairs."""
+    """This is one dialogue. Equal seeds give equal customers, so that agents can be compared in pairs."""
 
     def __init__(self, seed: int | str, domain: str = "both", unseen: bool = False) -> None:
         if domain not in (*SLOTS, "both"):
@@ -40,7 +40,7 @@ class Booking:
             self.goal[slot] = draw_value(slot, self._rng, set(self.goal.values()))
         self.told: set[str] = set()
         self.outdated: dict[str, str] = {}
-        """The value that a changed detail had before."""
+        """This holds the value that a changed detail had before."""
         self.patience: float = self._rng.randint(*PATIENCE)
         self._first_patience = self.patience
         self.reactions: Counter[Reaction] = Counter()
@@ -66,11 +66,11 @@ class Booking:
         return [slot for slot in self.slots if slot not in self.told]
 
     def dialogue(self) -> Dialogue:
-        """The text and the outcome, which is all that a model may see."""
+        """Return the text and the outcome, which is all that a model may see."""
         return Dialogue(f"{self.domain}-{self.seed}", tuple(self.messages), float(self.success))
 
     def react(self, reply: str) -> Reaction:
-        """How the customer would take a reply. It changes nothing."""
+        """Return how the customer would take a reply. It changes nothing."""
         meaning = understand(reply, self.domain)
         if meaning.confusing:
             return "confused"

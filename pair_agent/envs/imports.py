@@ -13,7 +13,7 @@ from pair_agent.errors import PairError
 
 
 def import_object(path: str, folder: Path = Path()) -> Callable[..., Any]:
-    """What `file.py:name` or `package.module:name` names, looked for from `folder`."""
+    """Import what `file.py:name` or `package.module:name` names, looked for from `folder`."""
     place, _, name = path.rpartition(":")
     if not place or (place.startswith(".") and not place.endswith(".py")):
         raise PairError(f"{path!r} is not of the form file.py:name or package.module:name.")

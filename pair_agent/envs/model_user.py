@@ -46,7 +46,7 @@ class ModelUserConfig(Config):
 
 
 class ModelUsers:
-    """Makes an episode of a seed, as an environment's class does."""
+    """This makes an episode of a seed, as an environment's class does."""
 
     def __init__(self, file: Path) -> None:
         try:
@@ -69,11 +69,14 @@ class ModelUsers:
 
 class ModelUser:
     def __init__(self, users: ModelUsers, goal: str, seed: int) -> None:
-        self._users, self.goal, self._seed = users, goal, seed
+        self._users = users
+        self.goal = goal
+        self._seed = seed
         self.messages = [{"role": "system", "content": users.config.system}] if users.config.system else []
         self._view = [{"role": "system", "content": f"{users.config.prompt}\n\nYour goal: {goal}"}]
-        """The conversation as the user's model sees it, in which the agent is the user."""
-        self.done, self._turns = False, 0
+        """This is the conversation as the user's model sees it, in which the agent is the user."""
+        self.done = False
+        self._turns = 0
         self._outcome: Any = None
         self._answer(_GREETING)
 

@@ -35,7 +35,7 @@ def draw_value(slot: str, rng: random.Random, avoid: set[str]) -> str:
 
 @functools.cache
 def phrasings(key: str, unseen: bool) -> list[str]:
-    """The phrasings under a dotted key, such as `agent.ask.date`: those for training, or those for evaluation."""
+    """Return the phrasings under a dotted key, such as `agent.ask.date`: those for training or for evaluation."""
     entries = functools.reduce(dict.__getitem__, key.split("."), _book())
     return [entry for index, entry in enumerate(entries) if (index % 4 == 3) == unseen]
 

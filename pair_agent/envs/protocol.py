@@ -92,7 +92,8 @@ class Environment:
     """This starts episodes, and steps them side by side."""
 
     def __init__(self, name: str, make: Callable[..., EpisodeProtocol], judged: bool = True) -> None:
-        self.name, self._make = name, make
+        self.name = name
+        self._make = make
         self.judged = judged
         """This says whether its episodes have a true outcome."""
         signature = inspect.signature(make)

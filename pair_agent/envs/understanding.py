@@ -63,10 +63,10 @@ _ENDING = (
 class Meaning:
     asks: tuple[str, ...] = ()
     states: dict[str, str] = field(default_factory=dict)
-    """The values that the reply names, by slot."""
+    """These are the values that the reply names, by slot."""
     confirms: bool = False
     ends: bool = False
-    """A farewell or a hand-off."""
+    """This is true of a farewell or a hand-off."""
     confusing: bool = False
 
 

@@ -16,8 +16,7 @@ from pair_agent.finetune.rewards import RewardShaper, mean_score
 from pair_agent.finetune.rollout import Rollout, play, success
 from pair_agent.rl.ewc import EWC
 from pair_agent.rl.gae import gae
-from pair_agent.rl.mlp import mlp
-from pair_agent.rl.normalise import standardise
+from pair_agent.rl.modules import mlp, standardise
 from pair_agent.rl.ppo import chosen, value_loss
 from pair_agent.rl.regression import RegressionGuard, Verdict, relative_drop
 

@@ -16,8 +16,8 @@ from pair_agent.logs.corpus import Logs, pack, unpack
 from pair_agent.rerank.reranker import Request, Reranker
 from pair_agent.reward.config import TrainConfig
 from pair_agent.reward.train import train
-from pair_agent.rl.normalise import RunningNorm
-from pair_agent.rl.schedules import linear
+from pair_agent.rl.modules import RunningNorm
+from pair_agent.rl.ppo import linear_schedule
 from pair_agent.runs import OutputFolder
 
 WORST_SCORE = -5.0
@@ -83,7 +83,7 @@ class RewardShaper:
 
     def weight(self, episodes: int) -> float:
         """Return lambda after so many episodes."""
-        share = linear(1, self.config.pair_final_share, episodes, self.config.pair_decay_episodes)
+        share = linear_schedule(1, self.config.pair_final_share, episodes, self.config.pair_decay_episodes)
         return self.config.pair_weight * share * self.guard.share
 
     def scores(self, dialogues: Sequence[Dialogue]) -> list[list[float]]:

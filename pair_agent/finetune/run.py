@@ -7,8 +7,7 @@ from typing import Any, cast
 
 from pair_agent.envs.agents import write_logs
 from pair_agent.envs.config import SimulateConfig
-from pair_agent.envs.load import DOMAINS, load_environment
-from pair_agent.envs.logged import logged_prefixes
+from pair_agent.envs.load import DOMAINS, load_environment, logged_prefixes
 from pair_agent.errors import PairError
 from pair_agent.files import atomic
 from pair_agent.finetune.config import LOGGED, TINY, PolicyOptions, PpoConfig, SftConfig

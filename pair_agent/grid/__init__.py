@@ -1,0 +1,1 @@
+"""GridWorld: a fast test bed in which an agent keeps learning, and keeps what it knew."""

@@ -5,14 +5,14 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from pair_agent.config import Config
+from pair_agent.config import Config, flag
 
 MAX_DENSITY = 0.6
 MAX_SIZE = 64
 
 
 class Controls(StrEnum):
-    """How the four actions are wired to the four moves."""
+    """This says how the four actions are wired to the four moves."""
 
     NORMAL = "normal"
     REVERSED = "reversed"
@@ -156,7 +156,7 @@ class RetentionConfig(Config, title="Keeping earlier levels"):
 
 
 class GridConfig(WorldConfig, CurriculumConfig, PPOConfig, ExplorationConfig, RetentionConfig, title="Run"):
-    """Everything that `pair grid train` can be told."""
+    """These are all the settings of `pair grid train`."""
 
     steps: int = Field(default=2_000_000, ge=1)
     """Environment steps to train for, rounded up to whole rollouts."""
@@ -183,7 +183,7 @@ class GridConfig(WorldConfig, CurriculumConfig, PPOConfig, ExplorationConfig, Re
         if self.env:
             for name in [*WorldConfig.model_fields, *CurriculumConfig.model_fields, *RetentionConfig.model_fields]:
                 if name not in ("gamma", "window") and getattr(self, name) != GridConfig.model_fields[name].default:
-                    raise ValueError(f"--{name.replace('_', '-')} is for GridWorld, and has no effect on {self.env}")
+                    raise ValueError(f"{flag(name)} is for GridWorld, and has no effect on {self.env}")
         return self
 
 
@@ -201,7 +201,7 @@ _GYMNASIUM_DEFAULTS = {
 
 
 class MapConfig(Config, title="Maps"):
-    """The maps on which a trained policy is tried."""
+    """These are the maps on which a trained policy is tried."""
 
     density: float | None = Field(default=None, ge=0, le=MAX_DENSITY)
     """The share of cells that are obstacles; by default the run's."""

@@ -1,24 +1,25 @@
-"""GridWorld behind Gymnasium's single and vector APIs. Importing this module registers `PairGrid-v0`."""
+"""Environments behind Gymnasium's APIs: GridWorld, and any other with discrete actions, given a state to save.
+
+Importing this module registers `PairGrid-v0`.
+"""
 
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from pair_agent.errors import PairError
 from pair_agent.grid.config import WorldConfig
-from pair_agent.grid.levels import full_task
-from pair_agent.grid.maps import Maps, generate, join
-from pair_agent.grid.render import draw
-from pair_agent.grid.world import ACTIONS, World, state_bounds
+from pair_agent.grid.maps import Maps, full_task, generate, join
+from pair_agent.grid.world import ACTIONS, World, draw, state_bounds
 
 _METADATA = {"render_modes": ["rgb_array"], "render_fps": 6}
 
 
-class _Episodes:
-    """What both APIs share: the settings, the level, and a stock of maps, which are cheaper by the batch."""
+class _GridEnvBase:
+    """Both APIs share the settings, the level, and a stock of maps, which are cheaper by the batch."""
 
     np_random: np.random.Generator
 
@@ -62,8 +63,8 @@ class _Episodes:
         return self.world.move(actions.astype(np.int64, copy=False))
 
 
-class GridEnv(_Episodes, gym.Env[np.ndarray, np.int64]):
-    """One GridWorld. Keywords are the fields of `WorldConfig`, such as `size` and `density`."""
+class GridEnv(_GridEnvBase, gym.Env[np.ndarray, np.int64]):
+    """This is one GridWorld. Keywords are the fields of `WorldConfig`, such as `size` and `density`."""
 
     metadata = _METADATA
 
@@ -85,8 +86,8 @@ class GridEnv(_Episodes, gym.Env[np.ndarray, np.int64]):
         return draw(self.world, 0) if self.render_mode else None
 
 
-class GridVectorEnv(_Episodes, VectorEnv):
-    """Many GridWorlds in NumPy. An episode that ends is reset in the same step; its last state is in `final_obs`."""
+class GridVectorEnv(_GridEnvBase, VectorEnv):
+    """This steps many GridWorlds. An episode that ends is reset in the same step; its last state is in `final_obs`."""
 
     metadata = _METADATA | {"autoreset_mode": AutoresetMode.SAME_STEP}
 
@@ -107,7 +108,8 @@ class GridVectorEnv(_Episodes, VectorEnv):
         rewards, reached, cut_off = self._move(np.asarray(actions))
         states, ended = self.world.observe(), reached | cut_off
         info: dict[str, Any] = {}
-        if len(slots := np.flatnonzero(ended)):
+        slots = np.flatnonzero(ended)
+        if len(slots):
             final_info = {"is_success": reached, "_is_success": ended}
             info = {"final_obs": states.copy(), "_final_obs": ended, "final_info": final_info, "_final_info": ended}
             self.world.restart(slots, self._new_maps(len(slots)))
@@ -118,14 +120,67 @@ class GridVectorEnv(_Episodes, VectorEnv):
         return tuple(draw(self.world, slot) for slot in range(self.num_envs)) if self.render_mode else None
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the level, which is the caller's to set before `load_state_dict`."""
+        """Return all but the level, which is the caller's to set before `load_state_dict`."""
         stock = list(self._stock) if self._stock and self._stocked_for == self.level else None
         return {"world": self.world.state_dict(), "stock": stock, "rng": self.np_random.bit_generator.state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.world.load_state_dict(state["world"])
-        self._stock, self._stocked_for = Maps(*state["stock"]) if state["stock"] else None, self.level
+        self._stock = Maps(*state["stock"]) if state["stock"] else None
+        self._stocked_for = self.level
         self.np_random.bit_generator.state = state["rng"]
+
+
+def make_flat_env(name: str, render_mode: str | None = None) -> gym.Env:
+    """Make the environment `name`, with vectors for states, and actions that count from 0."""
+    try:
+        env = gym.make(name, **({"render_mode": render_mode} if render_mode else {}))  # type: ignore[arg-type]
+    except (gym.error.Error, ImportError, ValueError, TypeError) as error:
+        raise PairError(f"Cannot make the environment {name!r}: {error}") from None
+    actions = env.action_space
+    if not isinstance(actions, gym.spaces.Discrete):
+        raise PairError(f"{name} has the actions {actions}, but only Discrete ones are supported.")
+    if not env.observation_space.is_np_flattenable:
+        raise PairError(f"The states of {name}, {env.observation_space}, cannot be made into vectors.")
+    env = gym.wrappers.TransformAction(env, lambda action: int(action + actions.start), gym.spaces.Discrete(actions.n))
+    return gym.wrappers.FlattenObservation(env)
+
+
+class _RecordActions(gym.Wrapper):
+    """This seeds every episode and notes its actions, so that it can be played again up to the present step."""
+
+    def __init__(self, env: gym.Env, seed: tuple[int, int]) -> None:
+        super().__init__(env)
+        self.stream = seed
+        self.episode = -1
+        self.actions: list[int] = []
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self.episode, self.actions = self.episode + 1, []
+        return self.env.reset(seed=int(np.random.SeedSequence([*self.stream, self.episode]).generate_state(1)[0]))
+
+    def step(self, action: Any) -> Any:
+        self.actions.append(int(action))
+        return self.env.step(action)
+
+
+class ReplayableVectorEnv(SyncVectorEnv):
+    """This steps copies of any environment. Replaying each episode under way restores it, so nothing is pickled."""
+
+    def __init__(self, name: str, num_envs: int, seed: int) -> None:
+        self._recorded = [_RecordActions(make_flat_env(name), (seed, slot)) for slot in range(num_envs)]
+        makers: Any = [lambda env=env: env for env in self._recorded]
+        super().__init__(makers, autoreset_mode=AutoresetMode.SAME_STEP)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"episodes": [[env.episode, np.array(env.actions, np.int64)] for env in self._recorded]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for env, (episode, actions) in zip(self._recorded, state["episodes"], strict=True):
+            env.episode = episode - 1
+            env.reset()
+            for action in actions:
+                env.step(action)
 
 
 gym.register("PairGrid-v0", f"{__name__}:GridEnv", vector_entry_point=f"{__name__}:GridVectorEnv")

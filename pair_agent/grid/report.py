@@ -11,16 +11,15 @@ import gymnasium as gym
 import numpy as np
 from PIL import Image
 
+from pair_agent.config import flag
 from pair_agent.errors import PairError
 from pair_agent.files import atomic, check_replaceable
-from pair_agent.grid import foreign
 from pair_agent.grid.config import EvalConfig, GridConfig, MapConfig
-from pair_agent.grid.evaluate import EVALUATION_STREAM, Act, evaluate, evaluate_foreign, foreign_episode, stream
-from pair_agent.grid.levels import Level, full_task
-from pair_agent.grid.maps import generate
-from pair_agent.grid.render import draw
+from pair_agent.grid.env import make_flat_env
+from pair_agent.grid.evaluate import EVALUATION_STREAM, Act, evaluate, evaluate_gym_env, play_gym_episode, random_stream
+from pair_agent.grid.maps import Level, full_task, generate
 from pair_agent.grid.run import load_policy, one_thread
-from pair_agent.grid.world import World
+from pair_agent.grid.world import World, draw
 
 _MOST_FRAMES = 500
 GIF = "episode.gif"
@@ -34,7 +33,7 @@ def evaluate_run(folder: Path, asked: EvalConfig) -> dict[str, Any]:
     about: dict[str, Any] = {"episodes": asked.episodes, "seed": asked.seed}
     with one_thread():
         if config.env:
-            return evaluate_foreign(policy.act, config.env, asked.episodes, asked.seed) | {"env": config.env} | about
+            return evaluate_gym_env(policy.act, config.env, asked.episodes, asked.seed) | {"env": config.env} | about
         tasks = {
             str(controls): evaluate(
                 policy.act, config, replace(level, controls=controls), asked.episodes, asked.seed, asked.moved
@@ -52,9 +51,9 @@ def show_run(folder: Path, asked: MapConfig, path: Path, overwrite: bool = False
     if path != folder / GIF:
         check_replaceable(path, "a GridWorld episode", _is_episode, overwrite)
     policy, config = load_policy(folder)
-    level, rng = _level(config, asked), stream(asked.seed, EVALUATION_STREAM)
+    level, rng = _level(config, asked), random_stream(asked.seed, EVALUATION_STREAM)
     if config.env:
-        pictures, milliseconds = list(_foreign_pictures(policy.act, config.env, rng)), 30
+        pictures, milliseconds = list(_gym_frames(policy.act, config.env, rng)), 30
         outcome = f"{len(pictures)} steps of {config.env}"
     else:
         world = World(config, generate(level, 1, rng))
@@ -85,21 +84,21 @@ def _is_episode(path: Path) -> bool:
 
 
 def _level(config: GridConfig, asked: MapConfig) -> Level:
-    """The run's full task, but for what was asked."""
+    """Return the run's full task, but for what was asked."""
     changes = asked.model_dump(include={"size", "density", "min_distance", "controls"}, exclude_none=True)
     if config.env and changes:
-        raise PairError(f"This run is of {config.env}, so --{next(iter(changes)).replace('_', '-')} does not apply.")
+        raise PairError(f"This run is of {config.env}, so {flag(next(iter(changes)))} does not apply.")
     if asked.controls and asked.controls not in config.controls:
         raise PairError(f"This policy knows the controls {', '.join(config.controls)}, not {asked.controls}.")
     return replace(full_task(config), **changes)
 
 
-def _foreign_pictures(act: Act, name: str, rng: np.random.Generator) -> Iterator[Any]:
-    with closing(foreign.make(name, "rgb_array")) as env:
+def _gym_frames(act: Act, name: str, rng: np.random.Generator) -> Iterator[Any]:
+    with closing(make_flat_env(name, "rgb_array")) as env:
         if "rgb_array" not in env.metadata.get("render_modes", []):
             raise PairError(f"{name} cannot be drawn: it has no render mode rgb_array.")
         try:
-            for _ in islice(foreign_episode(act, env, rng), _MOST_FRAMES):
+            for _ in islice(play_gym_episode(act, env, rng), _MOST_FRAMES):
                 yield env.render()
         except gym.error.DependencyNotInstalled as error:
             raise PairError(f"Cannot draw {name}: {error}") from None

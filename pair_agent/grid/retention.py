@@ -6,18 +6,15 @@ import torch
 from torch import Tensor
 
 from pair_agent.grid.config import GridConfig
-from pair_agent.grid.evaluate import SUITE_STREAM, play, stream
-from pair_agent.grid.levels import Level
-from pair_agent.grid.maps import generate, join
-from pair_agent.grid.optimiser import Optimiser
-from pair_agent.grid.policy import Policy
+from pair_agent.grid.evaluate import SUITE_STREAM, play, random_stream
+from pair_agent.grid.maps import Level, generate, join
+from pair_agent.grid.policy import Optimiser, Policy
 from pair_agent.grid.rollout import Rollout
-from pair_agent.rl.clear import Replayed, clear_loss
 from pair_agent.rl.ewc import EWC, categorical_terms
 from pair_agent.rl.regression import RegressionGuard
-from pair_agent.rl.replay import Draw, ReplayBuffer
+from pair_agent.rl.replay import Draw, ReplayBuffer, Replayed, clear_loss
 
-_WORTH_GUARDING = 0.5  # below this success, 15% is within the noise of 50 episodes
+_LEAST_GUARDED_SUCCESS = 0.5  # below this success, 15% is within the noise of 50 episodes
 
 
 class Retention:
@@ -29,7 +26,9 @@ class Retention:
         optimiser: Optimiser,
         generator: torch.Generator,
     ) -> None:
-        self.config, self.policy, self.generator = config, policy, generator
+        self.config = config
+        self.policy = policy
+        self.generator = generator
         self.buffer = ReplayBuffer(config.replay_capacity, len(levels)) if config.replay else None
         self.ewc = EWC(policy.actor.parameters(), config.ewc_strength) if config.ewc else None
         self.guard = RegressionGuard(
@@ -38,9 +37,9 @@ class Retention:
             tolerance=config.regression_tolerance,
             retries=0 if config.on_regression == "report" else config.regression_retries,
             roll_back=config.on_regression == "rollback",
-            floor=_WORTH_GUARDING,
+            floor=_LEAST_GUARDED_SUCCESS,
         )
-        rng = stream(config.seed, SUITE_STREAM)
+        rng = random_stream(config.seed, SUITE_STREAM)
         self.suite = [generate(level, config.regression_episodes, rng, config.size) for level in levels]
 
     def store(self, rollout: Rollout, values: Tensor) -> None:
@@ -51,7 +50,7 @@ class Retention:
             self.buffer.add(steps, rollout.levels.flatten(), rollout.episodes.flatten())
 
     def draw(self, batches: int, new_steps: int, level: int) -> list[Draw]:
-        """Steps of other levels, to go with each of so many batches of `new_steps`. Empty if there are none."""
+        """Draw steps of other levels, if there are any, to go with each of so many batches of `new_steps`."""
         if self.buffer is None:
             return []
         share = self.config.replay_share

@@ -10,30 +10,28 @@ from torch import Tensor
 from pair_agent.errors import PairError
 from pair_agent.grid.config import GridConfig
 from pair_agent.grid.curriculum import Curriculum
-from pair_agent.grid.exploration import Exploration
-from pair_agent.grid.levels import ladder
-from pair_agent.grid.optimiser import Optimiser
-from pair_agent.grid.policy import Policy
+from pair_agent.grid.maps import all_levels
+from pair_agent.grid.policy import Optimiser, Policy
 from pair_agent.grid.retention import Retention
-from pair_agent.grid.rollout import Collector, Rollout
+from pair_agent.grid.rollout import Exploration, Rollout, RolloutCollector
 from pair_agent.rl import ppo
 from pair_agent.rl.gae import gae
-from pair_agent.rl.normalise import RunningNorm, standardise
-from pair_agent.rl.schedules import linear
+from pair_agent.rl.modules import RunningNorm, standardise
+from pair_agent.rl.ppo import linear_schedule
 
 _PARTS = ("policy", "optimiser", "curriculum", "collector", "exploration", "retention")
 
 
 class Trainer:
-    """All the state of a run. Call `step` until `finished`; `policy` is the result."""
+    """This holds all the state of a run. Call `step` until `finished`; `policy` is the result."""
 
     def __init__(self, config: GridConfig) -> None:
         self.config = config
         self.steps = 0
         self.generator = torch.Generator().manual_seed(config.seed)
-        self.levels = ladder(config)[-1:] if config.env else ladder(config)
+        self.levels = all_levels(config)[-1:] if config.env else all_levels(config)
         self.curriculum = Curriculum(config, len(self.levels))
-        self.collector = Collector(config, self.levels[0])
+        self.collector = RolloutCollector(config, self.levels[0])
         actions = int(self.collector.env.single_action_space.n)  # type: ignore[attr-defined]
         self.policy = Policy(config, self.collector.states.shape[1], actions, self.generator)
         self.optimiser = Optimiser([self.policy.actor, self.policy.critic], config.max_grad_norm)
@@ -45,12 +43,13 @@ class Trainer:
         return self.steps >= self.config.steps
 
     def step(self) -> dict[str, Any]:
-        """Collect one rollout, learn from it, and move through the curriculum. Returns the metrics."""
-        config, level = self.config, self.curriculum.level
+        """Collect one rollout, learn from it, move through the curriculum, and return the metrics."""
+        config = self.config
+        level = self.curriculum.level
         share_done = self.steps / config.steps
         epsilon = self.exploration.epsilon(share_done)
-        annealed = linear(1, 0, share_done, 1) if config.anneal_lr else 1
-        self.optimiser.set_rates([annealed * config.policy_lr, annealed * config.value_lr])
+        annealed = linear_schedule(1, 0, share_done, 1) if config.anneal_lr else 1
+        self.optimiser.set_learning_rates([annealed * config.policy_lr, annealed * config.value_lr])
 
         with self.exploration.noisy_weights(torch.from_numpy(self.collector.states)):
             rollout = self.collector.collect(self.policy, epsilon, level, self.generator)
@@ -68,23 +67,24 @@ class Trainer:
 
     @torch.no_grad()
     def _values(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
-        """The values of each step's state and of the next. A goal is worth 0; a cut-off episode would have gone on."""
+        """Return the values of each step's state and the next. A goal is worth 0; a cut-off episode would go on."""
         values = self.policy.values(rollout.states)
         next_values = values.roll(-1, 0)
-        unfollowed = rollout.ends.clone()
-        unfollowed[-1] = True
-        next_values[unfollowed] = self.policy.values(rollout.next_states[unfollowed])
+        without_successor = rollout.ends.clone()
+        without_successor[-1] = True
+        next_values[without_successor] = self.policy.values(rollout.next_states[without_successor])
         return values, next_values * ~rollout.terminated
 
     def _update(self, rollout: Rollout, advantages: Tensor, returns: Tensor, epsilon: float) -> dict[str, float]:
-        """Several epochs of PPO. Steps are shuffled only here, after their advantages are known."""
+        """Run several epochs of PPO. Steps are shuffled only here, after their advantages are known."""
         config, policy, retention = self.config, self.policy, self.retention
         columns = (rollout.states, rollout.actions, rollout.behaviour, standardise(advantages), returns)
         steps = [column.flatten(0, 1) for column in columns]
-        count, parts = returns.numel(), math.ceil(returns.numel() / config.batch_size)
+        count = returns.numel()
+        minibatches = math.ceil(count / config.batch_size)
         orders = [torch.randperm(count, generator=self.generator) for _ in range(config.epochs)]
-        batches = [rows for order in orders for rows in order.tensor_split(parts)]
-        replayed = retention.draw(len(batches), count // parts, self.curriculum.level)
+        batches = [rows for order in orders for rows in order.tensor_split(minibatches)]
+        replayed = retention.draw(len(batches), count // minibatches, self.curriculum.level)
 
         logged = defaultdict(list)
         for index, rows in enumerate(batches):
@@ -106,7 +106,7 @@ class Trainer:
                 loss = loss + terms["ewc_penalty"]
             if not math.isfinite(loss.item()):
                 raise PairError(f"Training diverged at step {self.steps:,}. Lower the learning rates or loss weights.")
-            self.optimiser.descend(loss)
+            self.optimiser.step(loss)
             terms["kl"] = ppo.approximate_kl(log_taken.detach(), behaviour).mean()
             for name, term in terms.items():
                 logged[name].append(term.item())

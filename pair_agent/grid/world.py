@@ -1,4 +1,4 @@
-"""The rules of GridWorld, for many episodes at once."""
+"""The rules of GridWorld, for many episodes at once, and its pictures."""
 
 from typing import Any
 
@@ -15,10 +15,12 @@ PLACE_FEATURES = 4
 """The first features of the state, position and offset, say where the agent is."""
 
 _TURNS = {Controls.NORMAL: 0, Controls.CLOCKWISE: 1, Controls.REVERSED: 2, Controls.ANTICLOCKWISE: 3}
+_FLOOR, _WALL, _TRAIL = np.array([(245, 245, 240), (55, 60, 70), (110, 170, 230)])
+_START, _GOAL, _AGENT = (150, 150, 150), (0, 158, 115), (213, 94, 0)
 
 
 def state_bounds(config: WorldConfig) -> tuple[np.ndarray, np.ndarray]:
-    """The lowest and the highest value of each feature of the state."""
+    """Return the lowest and the highest value of each feature of the state."""
     offset, visits = np.log1p(config.size), np.log1p(config.max_steps + 1)
     cues = len(config.controls) if len(config.controls) > 1 else 0
     bounds = [(-1, 1)] * 2 + [(-offset, offset)] * 2 + [(0, 1)] * 9
@@ -28,7 +30,7 @@ def state_bounds(config: WorldConfig) -> tuple[np.ndarray, np.ndarray]:
 
 
 class World:
-    """One episode on each of a batch of maps. Actions 0 to 3 are up, right, down and left under normal controls."""
+    """This runs one episode on each map. Actions 0 to 3 are up, right, down and left under normal controls."""
 
     def __init__(self, config: WorldConfig, maps: Maps) -> None:
         count, self.frame, _ = maps.walls.shape
@@ -56,7 +58,7 @@ class World:
         self.visits[slots, maps.start] = 1
 
     def move(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Take one step in every episode. Returns the rewards, the goals reached, and the episodes cut off."""
+        """Take one step in every episode, and return the rewards, the goals reached, and the episodes cut off."""
         target = self.position + self._moves[(actions + self._turns[self.maps.controls]) % ACTIONS]
         collided = self.maps.walls.take(self._origin + target)
         potential = self._potential()
@@ -69,7 +71,7 @@ class World:
         return rewards, reached, ~reached & (self.steps >= self.config.max_steps)
 
     def observe(self, slots: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """The states: (episodes, features). Offsets and counts are logarithms, as small ones matter most."""
+        """Return the states: (episodes, features). Offsets and counts are logarithms, as small ones matter most."""
         position = self.position[slots]
         cell = (self._origin[slots] + position)[:, None]
         here = self._coordinates.take(position, 0)
@@ -94,3 +96,18 @@ class World:
     def _potential(self) -> np.ndarray:
         offset = np.abs(self._coordinates.take(self.maps.goal, 0) - self._coordinates.take(self.position, 0))
         return -self.config.shaping * (offset[:, 0] + offset[:, 1])
+
+
+def draw(world: World, slot: int) -> np.ndarray:
+    """Draw one episode in RGB: a green goal, a grey start, an orange agent, and a trail that darkens with visits."""
+    frame = world.frame
+    scale = max(400 // frame, 8)
+    worn = 1 - 0.6 ** world.visits[slot].reshape(frame, frame, 1).astype(float)
+    cells = np.where(world.maps.walls[slot, ..., None], _WALL, _FLOOR + worn * (_TRAIL - _FLOOR))
+    cells[divmod(world.maps.goal[slot], frame)] = _GOAL
+    pixels = cells.astype(np.uint8).repeat(scale, 0).repeat(scale, 1)
+    from_centre = np.hypot(*(np.indices((scale, scale)) - (scale - 1) / 2)) / scale
+    for cell, radius, colour in ((world.maps.start[slot], 0.2, _START), (world.position[slot], 0.36, _AGENT)):
+        row, column = divmod(cell, frame)
+        pixels[row * scale : (row + 1) * scale, column * scale : (column + 1) * scale][from_centre < radius] = colour
+    return pixels

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class EWC(nn.Module):
-    """Pulls each trainable parameter towards its value at the last `consolidate`, as hard as old tasks need it.
+    """This pulls each trainable parameter towards its value at the last `consolidate`, as hard as old tasks need.
 
     Frozen parameters are ignored, so with LoRA it costs two copies of the adapters. `state_dict` holds the Fisher,
     the anchor and the strength, and none of the model.
@@ -45,12 +45,12 @@ class EWC(nn.Module):
         self.anchor.copy_(_flatten(self._guarded).detach())
 
     def penalty(self) -> Tensor:
-        """The scalar to add to the loss: strength / 2 * sum of Fisher * (weight - anchor)^2."""
+        """Return the scalar to add to the loss: strength / 2 * sum of Fisher * (weight - anchor)^2."""
         return 0.5 * self.strength * (self.fisher * (_flatten(self._guarded) - self.anchor).square()).sum()
 
 
 def categorical_terms(log_probs: Tensor) -> Tensor:
-    """Terms whose squared gradients sum to the Fisher of one distribution, E_a[(d log p(a))^2]: (actions,)."""
+    """Return terms whose squared gradients sum to the Fisher of one distribution, E_a[(d log p(a))^2]: (actions,)."""
     return (0.5 * log_probs.detach()).exp() * log_probs
 
 

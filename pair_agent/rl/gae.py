@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def gae(rewards: Tensor, values: Tensor, next_values: Tensor, ends: Tensor, gamma: float, lam: float) -> Tensor:
-    """Advantages of ordered steps. Every tensor is (steps, ...), time first.
+    """Return the advantages of ordered steps. Every tensor is (steps, ...), time first.
 
     `next_values` is the value of the state that each step reached: zero after a termination, the critic's estimate
     after a truncation. `ends` is true on an episode's last step, where credit stops flowing backwards.

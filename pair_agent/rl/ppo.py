@@ -10,34 +10,34 @@ from torch import Tensor
 
 
 def clipped_loss(log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """The negated clipped surrogate of each action. It has no gradient once the ratio has moved `clip` its way."""
+    """Return each action's negated clipped surrogate. It has no gradient once the ratio has moved `clip` its way."""
     ratio = (log_probs - old_log_probs).exp()
     return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
 
 
 def value_loss(values: Tensor, returns: Tensor) -> Tensor:
-    """Half the squared error of each value."""
+    """Return half the squared error of each value."""
     return 0.5 * (values - returns).square()
 
 
 def approximate_kl(log_probs: Tensor, old_log_probs: Tensor) -> Tensor:
-    """An unbiased, never negative estimate of KL(old || new) from each action that the old policy drew."""
+    """Estimate KL(old || new), without bias and never below 0, from each action that the old policy drew."""
     log_ratio = log_probs - old_log_probs
     return log_ratio.expm1() - log_ratio
 
 
 def categorical_kl(log_p: Tensor, log_q: Tensor) -> Tensor:
-    """KL(p || q) of whole distributions: (..., actions) twice -> (...)."""
+    """Return KL(p || q) of whole distributions: (..., actions) twice -> (...)."""
     return (log_p.exp() * (log_p - log_q)).sum(-1)
 
 
 def entropy(log_probs: Tensor) -> Tensor:
-    """Entropy in nats: (..., actions) -> (...)."""
+    """Return the entropy in nats: (..., actions) -> (...)."""
     return -(log_probs.exp() * log_probs).sum(-1)
 
 
 def log_barrier(log_probs: Tensor) -> Tensor:
-    """KL(uniform || policy) (Agarwal et al. 2021): (..., actions) -> (...).
+    """Return KL(uniform || policy) (Agarwal et al. 2021): (..., actions) -> (...).
 
     Unlike entropy's, its gradient does not vanish for an action that is ruled out, which a new task may need.
     """
@@ -45,12 +45,12 @@ def log_barrier(log_probs: Tensor) -> Tensor:
 
 
 def chosen(log_probs: Tensor, actions: Tensor) -> Tensor:
-    """The entry of each action taken: (..., actions) and (...) -> (...)."""
+    """Return the entry of each action taken: (..., actions) and (...) -> (...)."""
     return log_probs.gather(-1, actions.unsqueeze(-1)).squeeze(-1)
 
 
 def epsilon_mixture(log_probs: Tensor, epsilon: float) -> Tensor:
-    """The policy that acts uniformly with probability `epsilon`, and otherwise follows `log_probs` (..., actions).
+    """Return the policy that acts uniformly with probability `epsilon`, and else by `log_probs` (..., actions).
 
     It is the policy that acted, so it belongs on both sides of PPO's ratio.
     """
@@ -62,6 +62,13 @@ def epsilon_mixture(log_probs: Tensor, epsilon: float) -> Tensor:
 
 
 def sample(log_probs: Tensor, generator: torch.Generator) -> Tensor:
-    """Draw from each distribution: (..., actions) -> (...). Several times faster than `torch.multinomial`."""
+    """Draw from each distribution: (..., actions) -> (...). This is several times faster than `torch.multinomial`."""
     draws = torch.rand((*log_probs.shape[:-1], 1), generator=generator, device=log_probs.device)
     return (log_probs[..., :-1].exp().cumsum(-1) <= draws).sum(-1)
+
+
+def linear_schedule(start: float, end: float, step: float, duration: float) -> float:
+    """Go from `start` at step 0 to `end` at step `duration`, and stay there."""
+    if step >= duration:
+        return end
+    return start + (end - start) * step / duration

@@ -10,7 +10,7 @@ Verdict = Literal["passed", "rolled back", "strengthened", "accepted"]
 
 
 class Stateful(Protocol):
-    """A module, an optimiser, or an adapter round the part of a large model that is being trained."""
+    """This is a module, an optimiser, or an adapter round the part of a large model that is being trained."""
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -18,12 +18,12 @@ class Stateful(Protocol):
 
 
 def relative_drop(before: float, after: float) -> float:
-    """The share of a score that was lost; 0 if none was, or if there was nothing to lose."""
+    """Return the share of a score that was lost; 0 if none was, or if there was nothing to lose."""
     return max(before - after, 0) / abs(before) if before else 0.0
 
 
 class RegressionGuard:
-    """Compares each earlier task's score, higher being better, with the best that it has had.
+    """This compares each earlier task's score, higher being better, with the best that it has had.
 
     After a drop of over `tolerance`, it restores `parts` to the last check that passed, if `roll_back`, and makes
     `ewc`, if given, four times as strong. It cannot loop: it steps in at most `retries` times for each new task,
@@ -40,8 +40,12 @@ class RegressionGuard:
         roll_back: bool = True,
         floor: float = float("-inf"),
     ) -> None:
-        self.parts, self.ewc = parts, ewc
-        self.tolerance, self.retries, self.roll_back, self.floor = tolerance, retries, roll_back, floor
+        self.parts = parts
+        self.ewc = ewc
+        self.tolerance = tolerance
+        self.retries = retries
+        self.roll_back = roll_back
+        self.floor = floor
         self.best: dict[str, float] = {}
         self.used = 0
         self.snapshot: list[dict[str, Any]] = []
@@ -53,7 +57,7 @@ class RegressionGuard:
         self._keep({task: score})
 
     def dropped(self, scores: Mapping[str, float]) -> list[str]:
-        """The guarded tasks among `scores` that have lost more than the tolerance."""
+        """Return the guarded tasks among `scores` that have lost more than the tolerance."""
         guarded = [task for task, best in self.best.items() if task in scores and best >= self.floor]
         return [task for task in guarded if relative_drop(self.best[task], scores[task]) > self.tolerance + 1e-9]
 

@@ -1,9 +1,11 @@
-"""A replay buffer in which new tasks never push out old ones."""
+"""A replay buffer in which new tasks never push out old ones, and the loss for its off-policy steps."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from pair_agent.rl.ppo import categorical_kl, chosen, value_loss
 
 _PRIORITY_EXPONENT = 0.6
 _CORRECTION_EXPONENT = 0.4  # both as in Schaul et al. 2016
@@ -12,14 +14,14 @@ _OVERSAMPLING = 3
 
 class Draw(NamedTuple):
     rows: Tensor
-    """Where the steps lie in the buffer, for `prioritise`."""
+    """This says where the steps lie in the buffer, for `prioritise`."""
     steps: dict[str, Tensor]
     weights: Tensor
-    """What to multiply each step's loss by, to offset its priority. Their mean is 1."""
+    """Each step's loss is multiplied by its weight, to offset its priority. Their mean is 1."""
 
 
 class ReplayBuffer:
-    """Keeps the newest `capacity // tasks` steps of each task. A step is one row of any named tensors."""
+    """This keeps the newest `capacity // tasks` steps of each task. A step is one row of any named tensors."""
 
     def __init__(self, capacity: int, tasks: int) -> None:
         self.share = max(capacity // tasks, 1)
@@ -80,6 +82,41 @@ class ReplayBuffer:
 
 
 def _earlier_repeats(labels: Tensor) -> Tensor:
-    """How often each label has occurred before: [7, 3, 7, 7] -> [0, 0, 1, 2]."""
+    """Return how often each label has occurred before: [7, 3, 7, 7] -> [0, 0, 1, 2]."""
     ordered, order = labels.sort(stable=True)
     return torch.empty_like(order).scatter_(0, order, torch.arange(len(order)) - torch.searchsorted(ordered, ordered))
+
+
+class Replayed(NamedTuple):
+    """This was stored when the steps were taken. All are (steps,) but `log_probs`, which is (steps, actions)."""
+
+    actions: Tensor
+    rewards: Tensor
+    terminated: Tensor
+    behaviour: Tensor
+    """This is the log-probability with which the action was really taken, exploration included."""
+    log_probs: Tensor
+    values: Tensor
+
+
+def clear_loss(
+    log_probs: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    stored: Replayed,
+    *,
+    gamma: float,
+    policy_cloning: float,
+    value_cloning: float,
+) -> tuple[Tensor, Tensor]:
+    """Return the loss and the TD error of each replayed step, from today's `log_probs`, `values` and `next_values`.
+
+    The steps are shuffled, so there is no trace to run along: this is one-step V-trace, whose importance weight is
+    cut at 1, plus CLEAR's terms that hold the policy and the value near what they were (Rolnick et al. 2019).
+    """
+    log_taken = chosen(log_probs, stored.actions)
+    weight = (log_taken - stored.behaviour).detach().clamp(max=0).exp()
+    errors = (stored.rewards + gamma * next_values * ~stored.terminated - values).detach()
+    v_trace = -weight * errors * log_taken + value_loss(values, values.detach() + weight * errors)
+    cloning = policy_cloning * categorical_kl(stored.log_probs, log_probs)
+    return v_trace + cloning + value_cloning * value_loss(values, stored.values), errors

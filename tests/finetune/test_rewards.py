@@ -15,7 +15,7 @@ from pair_agent.envs.config import SimulateConfig
 from pair_agent.finetune.config import PpoConfig
 from pair_agent.finetune.rewards import HackingGuard, PairReward, turn_rewards, turn_scores
 from pair_agent.finetune.run import ppo
-from pair_agent.rl.normalise import RunningNorm
+from pair_agent.rl.modules import RunningNorm
 
 
 def returns(reranker, policy, moves):

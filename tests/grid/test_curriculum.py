@@ -3,8 +3,7 @@ import pytest
 import torch
 
 from pair_agent.grid.config import CurriculumConfig
-from pair_agent.grid.curriculum import Curriculum
-from pair_agent.grid.episodes import Episodes
+from pair_agent.grid.curriculum import Curriculum, EpisodeTracker
 
 
 def finish(episodes, successes, slots=None):
@@ -24,26 +23,26 @@ def proposal(episodes, level=1, since=0):
     ("level", "wins", "wanted"), [(1, 81, 2), (1, 80, 1), (1, 30, 1), (1, 29, 0), (0, 0, 0), (2, 100, 2)]
 )
 def test_the_level_follows_success_on_a_hundred_episodes(level, wins, wanted):
-    episodes = Episodes(100, 100)
+    episodes = EpisodeTracker(100, 100)
     finish(episodes, np.arange(100) >= 100 - wins if wins < 50 else np.arange(100) < wins)
     assert proposal(episodes, level) == wanted
 
 
 def test_quick_successes_do_not_promote_while_as_many_episodes_drag_on():
-    episodes = Episodes(400, 100)
+    episodes = EpisodeTracker(400, 100)
     finish(episodes, True, slots=np.arange(0, 400, 2))
     assert proposal(episodes) == 1
     assert len(episodes.settled()) == 1
 
 
 def test_a_few_unfinished_episodes_do_not_delay_a_certain_promotion():
-    episodes = Episodes(100, 100)
+    episodes = EpisodeTracker(100, 100)
     finish(episodes, True, slots=np.arange(10, 100))
     assert proposal(episodes) == 2
 
 
 def test_episodes_of_the_level_before_do_not_count():
-    episodes = Episodes(100, 100)
+    episodes = EpisodeTracker(100, 100)
     finish(episodes, np.ones(100, bool))
     assert proposal(episodes, since=50) == 1
 
@@ -54,7 +53,7 @@ def test_the_fixed_scheduler_gives_each_level_an_equal_share():
 
 
 def test_the_progress_scheduler_favours_the_level_that_changes_over_the_mastered_and_the_hopeless():
-    curriculum, episodes = Curriculum(CurriculumConfig(scheduler="progress"), 3), Episodes(100, 100)
+    curriculum, episodes = Curriculum(CurriculumConfig(scheduler="progress"), 3), EpisodeTracker(100, 100)
     generator, visits = torch.Generator().manual_seed(0), []
     for _ in range(120):
         wins = [100, 30 + 40 * (visits.count(1) % 2), 0][curriculum.level]

@@ -5,7 +5,7 @@ from gymnasium.utils.env_checker import check_env
 
 from pair_agent.errors import PairError
 from pair_agent.grid.env import GridEnv, GridVectorEnv
-from pair_agent.grid.levels import Level
+from pair_agent.grid.maps import Level
 
 
 @pytest.mark.filterwarnings("error")

@@ -4,8 +4,8 @@ import pytest
 from pair_agent.grid import evaluate as evaluation
 from pair_agent.grid.config import WorldConfig
 from pair_agent.grid.env import GridVectorEnv
-from pair_agent.grid.evaluate import EVALUATION_STREAM, SUITE_STREAM, evaluate, spl, stream
-from pair_agent.grid.levels import Level
+from pair_agent.grid.evaluate import EVALUATION_STREAM, SUITE_STREAM, evaluate, random_stream, spl
+from pair_agent.grid.maps import Level
 
 
 def straight(states):
@@ -43,5 +43,5 @@ def test_a_drop_of_over_a_fifth_with_moved_obstacles_is_flagged(monkeypatch, fai
 def test_one_seed_gives_training_the_suite_and_evaluation_different_random_numbers():
     env = GridVectorEnv(1)
     env.reset(seed=7)
-    generators = env.np_random, stream(7, SUITE_STREAM), stream(7, EVALUATION_STREAM)
+    generators = env.np_random, random_stream(7, SUITE_STREAM), random_stream(7, EVALUATION_STREAM)
     assert len({generator.bit_generator.state["state"]["inc"] for generator in generators}) == 3

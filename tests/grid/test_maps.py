@@ -4,8 +4,8 @@ from scipy import ndimage
 from scipy.sparse.csgraph import shortest_path
 
 from pair_agent.errors import PairError
-from pair_agent.grid.levels import Level
-from pair_agent.grid.maps import generate, move_obstacles
+from pair_agent.grid.config import GridConfig
+from pair_agent.grid.maps import Level, all_levels, generate, move_obstacles
 
 
 def true_distances(maps):
@@ -57,3 +57,21 @@ def test_moving_obstacles_keeps_their_number_the_frame_and_a_path(density, chang
     assert ((moved.walls != maps.walls)[:, 1:11, 1:11].sum((1, 2)) == changed).all()
     assert moved.walls.sum() == maps.walls.sum()
     assert moved.shortest.tolist() == list(true_distances(moved))
+
+
+def test_density_rises_in_steps_to_the_full_task():
+    assert [level.density for level in all_levels(GridConfig())] == [0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35]
+    assert [level.density for level in all_levels(GridConfig(density=0.12))] == [0.05, 0.1, 0.12]
+    assert all_levels(GridConfig(density=0)) == [Level(12, 0)]
+
+
+def test_the_map_and_the_distance_can_grow():
+    levels = all_levels(GridConfig(density=0.05, start_size=8, size=24, start_distance=4, min_distance=12))
+    assert [level.size for level in levels] == [8, 12, 16, 20, 24]
+    assert [level.min_distance for level in levels] == [2, 6, 8, 10, 12]
+    assert [level.max_distance for level in levels] == [4, 15, 26, 37, None]
+
+
+def test_without_a_curriculum_each_wiring_is_one_level():
+    config = GridConfig(curriculum=False, controls=["reversed", "normal"])
+    assert all_levels(config) == [Level(12, 0.35, "reversed"), Level(12, 0.35, "normal")]

@@ -1,12 +1,12 @@
 import pytest
 import safetensors.torch
 import torch
-from filelock import FileLock
 
 from pair_agent.errors import PairError
 from pair_agent.grid import run
 from pair_agent.grid.config import GridConfig
 from pair_agent.grid.trainer import Trainer
+from pair_agent.runs import OutputFolder
 
 TINY = {"num_envs": 8, "rollout_steps": 8, "steps": 1280, "window": 5}
 GRID = TINY | {"size": 5, "max_steps": 12}
@@ -40,7 +40,7 @@ def folder(tmp_path):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"}
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_finished_run_can_be_lengthened(folder):
 @pytest.mark.parametrize(
     ("settings", "options", "message"),
     [
-        ({}, {}, "already holds a run"),
+        ({}, {}, "already holds a GridWorld run"),
         ({"size": 6}, {"resume": True}, "has --size 5"),
         ({"steps": 64}, {"resume": True}, "not cut"),
         ({}, {"resume": True, "overwrite": True}, "one of"),
@@ -105,12 +105,12 @@ def test_overwriting_replaces_the_run_and_nothing_else(folder):
 
 def test_the_files_of_another_job_are_never_replaced(tmp_path):
     (tmp_path / run.SETTINGS).write_text("epochs: 3")
-    with pytest.raises(PairError, match="not from a GridWorld run"):
+    with pytest.raises(PairError, match="is not a GridWorld run"):
         run.train(GridConfig(**GRID), tmp_path, overwrite=True)
 
 
 def test_two_processes_cannot_train_in_one_folder(folder):
-    with FileLock(folder / ".lock"), pytest.raises(PairError, match="Another process"):
+    with OutputFolder(folder, run.GRID_FOLDER).locked(), pytest.raises(PairError, match="Another run"):
         run.train(GridConfig(), folder, resume=True)
 
 

@@ -6,7 +6,7 @@ import torch
 
 from pair_agent.grid import trainer as trainer_module
 from pair_agent.grid.config import GridConfig
-from pair_agent.grid.evaluate import evaluate, evaluate_foreign
+from pair_agent.grid.evaluate import evaluate, evaluate_gym_env
 from pair_agent.grid.trainer import Trainer
 
 RECIPES = Path(__file__).parents[2] / "recipes"
@@ -114,4 +114,4 @@ def test_protecting_half_learned_levels_does_not_hold_the_curriculum_back(protec
 @pytest.mark.slow
 def test_it_balances_cartpole():
     trainer, _ = trained(GridConfig(env="CartPole-v1"))
-    assert evaluate_foreign(trainer.policy.act, "CartPole-v1", 20, seed=0)["return"] >= 475
+    assert evaluate_gym_env(trainer.policy.act, "CartPole-v1", 20, seed=0)["return"] >= 475

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from pair_agent.grid.config import Controls, WorldConfig
-from pair_agent.grid.levels import Level
-from pair_agent.grid.maps import Maps, generate
+from pair_agent.grid.maps import Level, Maps, generate
 from pair_agent.grid.world import World
 
 UP, RIGHT, DOWN, LEFT = range(4)

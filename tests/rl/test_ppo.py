@@ -5,6 +5,7 @@ import torch
 from torch.distributions import Categorical, kl_divergence
 
 from pair_agent.rl import ppo
+from pair_agent.rl.ppo import linear_schedule
 
 POLICY = torch.tensor([0.7, 0.2, 0.1, 0.0]).log()
 
@@ -46,3 +47,8 @@ def test_the_epsilon_mixture_spreads_epsilon_over_all_actions():
 def test_actions_are_drawn_as_often_as_their_probabilities_say():
     actions = ppo.sample(POLICY.expand(20_000, 4), torch.Generator().manual_seed(0))
     assert (actions.bincount() / 20_000).tolist() == pytest.approx([0.7, 0.2, 0.1], abs=0.01)
+
+
+def test_a_linear_schedule_stays_at_its_end():
+    assert [linear_schedule(0.4, 0.05, step, 10) for step in (0, 4, 10, 99)] == pytest.approx([0.4, 0.26, 0.05, 0.05])
+    assert linear_schedule(0.4, 0.05, 0, 0) == 0.05

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pair_agent.rl.normalise import RunningNorm, standardise
+from pair_agent.rl.modules import RunningNorm, standardise
 
 
 @pytest.mark.parametrize("cuts", [[], [1], [0, 50, 50, 99], list(range(100))])

@@ -1,18 +1,34 @@
-"""Standardising, by one batch's statistics or by running ones."""
+"""The small MLP from which policies and critics are made, and standardising by batch or running statistics."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
-_TINY = 1e-8
+_EPSILON = 1e-8
+
+
+def mlp(widths: Sequence[int], generator: torch.Generator, output_gain: float = 1.0) -> nn.Sequential:
+    """Make ReLU layers from `widths[0]` inputs to `widths[-1]` outputs, initialised orthogonally by `generator`."""
+    layers: list[nn.Module] = []
+    for depth, (inputs, outputs) in enumerate(pairwise(widths), start=2):
+        with torch.random.fork_rng(devices=[]):  # Linear's own initialisation would advance the global generator
+            layer = nn.Linear(inputs, outputs)
+        nn.init.orthogonal_(layer.weight, output_gain if depth == len(widths) else math.sqrt(2), generator)
+        nn.init.zeros_(layer.bias)
+        layers += [layer, nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers[:-1])
 
 
 def standardise(values: Tensor) -> Tensor:
     """Shift and scale to mean 0 and deviation 1. Equal values, or a single one, become zeros."""
-    return (values - values.mean()) / (values.std(correction=0) + _TINY)
+    return (values - values.mean()) / (values.std(correction=0) + _EPSILON)
 
 
 class RunningNorm(nn.Module):
-    """Standardises by the mean and variance of everything given to `update`. Until then it only clips."""
+    """This standardises by the mean and variance of everything given to `update`. Until then it only clips."""
 
     mean: Tensor
     variance: Tensor
@@ -38,5 +54,5 @@ class RunningNorm(nn.Module):
         self.variance.lerp_(batch.var(0, correction=0), share).add_(share * (1 - share) * shift.square())
 
     def forward(self, values: Tensor) -> Tensor:
-        scale = (self.variance + _TINY).rsqrt()
+        scale = (self.variance + _EPSILON).rsqrt()
         return ((values - self.mean.to(values.dtype)) * scale.to(values.dtype)).clamp(-self.clip, self.clip)

@@ -1,5 +1,5 @@
 from pair_agent import load_logs
-from pair_agent.envs.logged import logged_prefixes
+from pair_agent.envs.load import logged_prefixes
 
 
 def test_an_episode_is_one_turn_after_a_prefix_of_its_own_split(desk):
