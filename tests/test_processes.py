@@ -96,7 +96,7 @@ def test_rows_come_out_once_each_and_in_order(launched):
 def test_what_one_process_refuses_ends_both_with_its_message(launched):
     folder, results, _ = launched
     for result in results:
-        assert "already holds a model" in result[1]["status"]
+        assert "already holds a PAIR model" in result[1]["status"]
         assert '301: no "candidates"' in result[3]["status"]
     assert not (folder / "none.jsonl").exists()
 
