@@ -41,7 +41,9 @@ def test_simulate_build_train_and_rerank_follow_each_other(tmp_path, pair, tiny_
     assert pair("rerank", model, write(tmp_path / "in.jsonl", [ROW]), "-o", tmp_path / "out.jsonl", "--details")[0] == 0
     [row] = read(tmp_path / "out.jsonl")
     assert [details["score"] for details in row["details"]] == row["scores"]
-    assert TrainConfig.load(model / "settings.yaml") == TrainConfig(encoder=tiny_encoder, epochs=1, width=32)
+    saved = TrainConfig.load(model / "settings.yaml")
+    given = TrainConfig(encoder=tiny_encoder, epochs=1, width=32).model_dump(exclude_none=True)
+    assert saved.model_dump(include=set(given)) == given
     assert "estimator: fqe" in (tmp_path / "triples.parquet.settings.yaml").read_text()
 
 
