@@ -58,5 +58,5 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "extra_forbidden":
         return f"There is no setting {name!r}"
     if problem["type"] == "missing":
-        return f"The setting {name!r} is missing"
+        return f"The setting {name!r} ({flag(name)}) is missing"
     return f"{flag(name)} {problem['input']!r}: {problem['msg'].removeprefix('Value error, ')}"

@@ -1,5 +1,6 @@
-"""`pair eval`, `pair ab` and `pair review`."""
+"""`pair eval`, `pair ab`, `pair review` and `pair label`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,7 @@ import typer
 
 from pair_agent.cli.options import LOG_SETTINGS, Sources, with_config
 from pair_agent.errors import PairError
-from pair_agent.evaluate.config import AbConfig, EvalConfig, ReviewConfig
+from pair_agent.evaluate.config import AbConfig, EvalConfig, LabelConfig, ReviewConfig
 
 Model = Annotated[str, typer.Argument(help="A folder that `pair train` wrote, or a Hub name.")]
 
@@ -69,3 +70,20 @@ def review(
             f"Wrote {len(rows):,} turns to {output}. Rate each from 1 (harmful) to 5 (the best reply here), then pass "
             f"--ratings {output} to `pair review` and to `pair train`."
         )
+
+
+@with_config("judge", "llm", "rubric", "budget", "max_dialogues", "dry_run", "workers", "overwrite", "outcome_field")
+def label(
+    logs: Sources,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .jsonl file for the labels.")],
+    config: LabelConfig,
+) -> None:
+    from pair_agent.evaluate.label import label
+    from pair_agent.logs.sources import check_not_a_source
+
+    check_not_a_source(output, logs, config)
+    result = label(logs, output, config)
+    if not config.dry_run:
+        config.save_beside(output)
+        typer.echo(result.describe())
+        typer.echo(f"Next: {shlex.join(['pair', 'train', *logs, '--ratings', str(output), '-o', 'MODEL'])}")

@@ -24,6 +24,7 @@ COMMANDS = {
         "evaluate",
         "Write a sheet of turns to rate from 1 to 5, or with --ratings say how the model agrees with a filled one.",
     ),
+    "label": ("evaluate", "Have a language model give outcomes and turn ratings to logs that lack them."),
     "serve": (
         "serve",
         "Serve a model over HTTP: a rerank API, and with --upstream a best-of-N proxy for chat completions.",

@@ -63,7 +63,7 @@ def _parameters(kind: type[Config], common: Collection[str]) -> list[inspect.Par
             if name not in kind.model_fields or name in parameters:
                 continue
             field = kind.model_fields[name]
-            default = field.get_default(call_default_factory=True)
+            default = "required" if field.is_required() else field.get_default(call_default_factory=True)
             option = typer.Option(
                 *([_ALIASES[name], flag(name)] if name in _ALIASES else []),
                 help=field.description,

@@ -1,22 +1,33 @@
-"""Settings of `pair eval`, `pair review` and `pair ab`."""
+"""Settings of `pair eval`, `pair review`, `pair label` and `pair ab`."""
 
 from pathlib import Path
 from typing import Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from pair_agent.agent.config import MAX_SAMPLES, GeneratorConfig
 from pair_agent.envs.config import AgentName
 from pair_agent.logs.options import LogOptions
 
 Pick = Literal["uncertain", "at-odds", "random"]
+JUDGE_KEY_VARIABLE = "PAIR_JUDGE_KEY"
 
 
 class EvalConfig(LogOptions):
     model_config = ConfigDict(title="Evaluation")
 
     ratings: list[Path] = Field(default_factory=list)
-    """A sheet from `pair review` with ratings filled in. Repeat the flag for several."""
+    """A filled sheet of `pair review`, or the labels of `pair label`. Repeat the flag for several."""
     max_dialogues: PositiveInt = 2000
     """Score a sample of this size if there are more."""
     inherit: bool = True
@@ -42,6 +53,46 @@ class ReviewConfig(EvalConfig):
     """The turns most at odds with their outcome, the most uncertain, or held-out ones at random for a fair check."""
     turns: int = Field(default=100, ge=1, le=100_000)
     """How many turns to put on the sheet."""
+
+
+class LabelConfig(LogOptions):
+    model_config = ConfigDict(title="Labelling")
+
+    judge: str
+    """The URL of an OpenAI-compatible server, as in http://localhost:11434/v1. Its key is $PAIR_JUDGE_KEY."""
+    llm: str = Field(min_length=1)
+    """The name of the language model at that server."""
+    rubric: str | None = None
+    """What makes a conversation a success and a reply good: a sentence or more, or a text file."""
+    budget: PositiveInt = 1_000_000
+    """The most tokens that one run may use, input and output together."""
+    max_dialogues: PositiveInt | None = None
+    """Label only this many dialogues, taken at random."""
+    dry_run: bool = False
+    """Show the cost, and send nothing."""
+    workers: int = Field(default=8, ge=1, le=256)
+    """How many requests are under way at once."""
+    timeout: PositiveFloat = 300
+    """The seconds to wait for one answer."""
+    retries: NonNegativeInt = 3
+    """Further tries after a 429, a 5xx, a time-out or a lost connection."""
+    overwrite: bool = False
+    """Start the output anew. Otherwise a run adds to the labels that it holds."""
+
+    @field_validator("judge")
+    @classmethod
+    def _check_url(cls, value: str) -> str:
+        url = urlsplit(value)
+        if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+            raise ValueError("must be a URL such as http://localhost:11434/v1")
+        return value.rstrip("/").removesuffix("/chat/completions")
+
+    @model_validator(mode="after")
+    def _check_no_secret(self) -> Self:
+        url = urlsplit(self.judge)
+        if "@" in url.netloc or url.query:  # it would be printed, and saved with the settings
+            raise ValueError(f"--judge must hold no password or query. Put the key in ${JUDGE_KEY_VARIABLE}")
+        return self
 
 
 class AbConfig(GeneratorConfig):

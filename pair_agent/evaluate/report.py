@@ -19,7 +19,7 @@ from pair_agent.logs.corpus import Logs
 from pair_agent.progress import say
 from pair_agent.rerank.reranker import Reranker
 from pair_agent.reward.config import TrainConfig
-from pair_agent.reward.ratings import read_ratings
+from pair_agent.reward.ratings import ModelRating, judges_of, read_ratings, with_judged_outcomes
 from pair_agent.runs import FolderKind, OutputFolder
 
 _TRAINED_ON_DIALOGUES = 200
@@ -117,6 +117,21 @@ def _outcomes(figures: Figures, from_triples: bool) -> tuple[str, str]:
 
 
 @dataclass(frozen=True)
+class ModelLabels:
+    """This counts the scored dialogues' outcomes and turn ratings that a language model gave."""
+
+    judges: list[str]
+    outcomes: int
+    ratings: int
+
+    def describe(self) -> str:
+        return (
+            f"{self.outcomes:,} of the outcomes and {self.ratings:,} of the ratings here are the opinion of the "
+            f"language model {', '.join(self.judges)}, and not what really happened."
+        )
+
+
+@dataclass(frozen=True)
 class Report:
     outcome_signal: bool
     verdict: str
@@ -124,6 +139,7 @@ class Report:
     dialogues: Counts
     figures: Figures
     diagnoses: dict[str, Diagnosis]
+    model_labels: ModelLabels | None
     _examples: Examples | None
     """They quote the logs, so they are on the page and not in the JSON."""
 
@@ -141,9 +157,9 @@ def evaluate(
     if output:
         OutputFolder(output, REPORT).check_free(config.overwrite)
     sheets, reranker = read_ratings(config.ratings), Reranker.load(model, config.device)
-    logs = load_logs_for(reranker.folder, sources, config)
+    logs = with_judged_outcomes(load_logs_for(reranker.folder, sources, config), config.ratings)
     held = HeldOut.of(logs, reranker.folder, config)
-    figures, diagnoses, examples = Figures(), {}, None
+    figures, diagnoses, examples, labels = Figures(), {}, None, None
     if held.new.any():
         sample = Sample.draw(logs, held.new, reranker, config)
         scored = score_turns(reranker, sample, sample.chosen, config.seed)
@@ -153,9 +169,17 @@ def evaluate(
         old = np.flatnonzero(held.trained_on[sample.log_indices])[:_TRAINED_ON_DIALOGUES]
         diagnoses = diagnose(scored, score_turns(reranker, sample, old, config.seed) if len(old) > 1 else None, figures)
         examples = choose_examples(scored)
+        if judges := judges_of(config.ratings):
+            judged = sum(
+                sample.logs[d].outcome is None and not math.isnan(sample.logs.outcomes[d]) for d in sample.chosen
+            )
+            rated = sum(isinstance(sheets.get(key), ModelRating) for key in sample.keys[scored.actions].tolist())
+            labels = ModelLabels(judges, judged, rated)
     new, *left_out = (int(mask.sum()) for mask in (held.new, held.trained_on, held.related, held.unrecorded))
     counts = Counts(len(logs), new, min(new, config.max_dialogues), *left_out)
-    report = Report(figures.has_signal, *verdict(figures, logs.from_triples), counts, figures, diagnoses, examples)
+    report = Report(
+        figures.has_signal, *verdict(figures, logs.from_triples), counts, figures, diagnoses, labels, examples
+    )
     if output:
         from pair_agent.evaluate.pages import write_page  # matplotlib takes a second that `pair train` need not spend
 

@@ -23,7 +23,7 @@ from pair_agent.logs.corpus import Logs
 from pair_agent.logs.values import printable
 from pair_agent.progress import say
 from pair_agent.rerank.reranker import Reranker
-from pair_agent.reward.ratings import BEST, WORST, Rating, row_id
+from pair_agent.reward.ratings import BEST, WORST, ModelRating, Rating, row_id
 from pair_agent.reward.seen import turn_keys
 from pair_agent.reward.text import Mask, gather_segments
 
@@ -61,6 +61,7 @@ class RatingCheck:
     """This is PAIR's, on the turns that were drawn at random from dialogues new to the model."""
     absent: int
     """So many ratings are of turns that are not in the logs."""
+    by_model: int
 
     def describe(self) -> str:
         lines = [
@@ -73,6 +74,8 @@ class RatingCheck:
             lines.append(
                 f"The fair figure is {self.fair.text('.2f')}, on the {self.fair_turns:,} random held-out turns."
             )
+        if self.by_model:
+            lines.append(f"{self.by_model:,} of the ratings are by a language model, and not by a person.")
         if self.absent:
             lines.append(f"{self.absent:,} more rated turns are not in these logs.")
         return "\n".join(lines)
@@ -81,7 +84,7 @@ class RatingCheck:
 def choose_turns(
     reranker: Reranker, logs: Logs, config: ReviewConfig, rated: dict[int, Rating], among: Mask | None = None
 ) -> list[Row]:
-    """Choose turns that are not `rated` yet, in random order.
+    """Choose turns that no person has `rated` yet, in random order.
 
     Unless `among` names the dialogues, a random sample is of those new to the model, so that it can check it, and the
     others are from outside the test split, so that training will learn from them.
@@ -107,7 +110,8 @@ def choose_turns(
         order = order[np.lexsort((-worth[order], sample.closing[order]))]
         rounds = _repeats(sample.turns.dialogue_of[order]) // _MOST_OF_A_DIALOGUE
         order = order[np.argsort(rounds, kind="stable")]
-    fresh = (_repeats(sample.keys[order]) == 0) & ~np.isin(sample.keys[order], np.fromiter(rated, np.uint64))
+    done = np.array([key for key, rating in rated.items() if not isinstance(rating, ModelRating)], np.uint64)
+    fresh = (_repeats(sample.keys[order]) == 0) & ~np.isin(sample.keys[order], done)
     actions = rng.permutation(order[fresh][: config.turns])
     if not len(actions):
         raise PairError("Every turn that could be picked has a rating already.")
@@ -144,6 +148,7 @@ def check_ratings(reranker: Reranker, logs: Logs, config: ReviewConfig, rated: d
         int(fair.sum()),
         spearman(scores[fair], values[fair], clusters[fair]),
         len(rated) - len(actions),
+        sum(isinstance(rated[key], ModelRating) for key in keys[actions].tolist()),
     )
 
 

@@ -78,6 +78,19 @@ def spearman(x: Floats, y: Floats, clusters: Clusters) -> Estimate:
     return correlation(rankdata(x), rankdata(y), clusters)
 
 
+def successes(outcomes: Floats) -> Floats:
+    """Return 1 for each outcome above the middle of their range, and 0 for the others. NaN is unknown.
+
+    Outcomes that never differ are all unknown, unless they are 0 or 1.
+    """
+    known = outcomes[np.isfinite(outcomes)]
+    if np.isin(known, (0, 1)).all():
+        return outcomes
+    if not np.ptp(known):
+        return np.full(len(outcomes), np.nan)
+    return np.where(np.isfinite(outcomes), outcomes > (known.min() + known.max()) / 2, np.nan)
+
+
 def centred(values: Floats) -> Floats:
     """Subtract the mean. A constant gives exact zeros, as rounding errors could correlate."""
     return values - values.mean() if len(values) and np.ptp(values) else np.zeros(values.shape)

@@ -88,7 +88,7 @@ class _Data(_Model):
     template_damping: float = Field(default=0, ge=0, le=1)
     """A reply whose template the logs have n times weighs n to the minus this. At 1, all templates weigh the same."""
     ratings: list[Path] = Field(default_factory=list)
-    """A sheet of `pair review` with its ratings filled in."""
+    """A filled sheet of `pair review`, or the labels of `pair label`."""
     start_from: str | None = None
     """A model to update, by folder or Hub name. Its architecture and encoder stay."""
     ewc: NonNegativeFloat = 300

@@ -1,18 +1,22 @@
-"""Ratings of single turns, from the sheets of `pair review`, and how training learns from them."""
+"""Ratings from the sheets of `pair review` or the labels of `pair label`, and learning from them."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from pydantic import BaseModel, Field, ValidationError
+from xxhash import xxh3_64
 
+from pair_agent.dialogue import Dialogue
 from pair_agent.errors import PairError
 from pair_agent.logs import names
 from pair_agent.logs.containers import read_records
+from pair_agent.logs.corpus import Logs
 from pair_agent.logs.records import Record
 from pair_agent.logs.values import listed, number, scalar, shown
 from pair_agent.progress import say
@@ -33,28 +37,93 @@ class Rating(NamedTuple):
     """This is true if the turn was drawn at random, and not chosen."""
 
 
+class ModelRating(Rating):
+    """This is a rating that a language model gave, and no person."""
+
+
+class TurnLabel(BaseModel):
+    id: str = Field(pattern=f"^{_ID.pattern}$")
+    turn: int
+    rating: int = Field(ge=WORST, le=BEST)
+    reason: str
+
+
+class Label(BaseModel):
+    """This is one line of the file that `pair label` writes: what a language model made of a dialogue."""
+
+    format_version: Literal[1] = 1
+    labelled_by: Literal["model"] = "model"
+    judge: str
+    rubric: str
+    """This is a hash of the rubric's text."""
+    dialogue: str
+    key: str
+    judged_outcome: Literal[0, 1] | None
+    reason: str
+    turns: list[TurnLabel]
+
+
+def dialogue_key(dialogue: Dialogue) -> str:
+    """Return what ties a label to its dialogue in any export of the logs: a hash that ignores what `turn_keys` does."""
+    lines = (f"{each.role} {' '.join(each.text.split())}\n" for each in dialogue.messages if each.role != "system")
+    return xxh3_64("".join(lines).encode()).hexdigest()
+
+
 def row_id(key: int) -> str:
     """Return the id that ties a sheet's row to its turn, in any export of the logs. `t1` is the sheet's format."""
     return f"t1-{key:016x}"
 
 
 def read_ratings(paths: Iterable[Path]) -> dict[int, Rating]:
-    """Return the ratings by turn key. A turn that was rated several times gets their mean."""
-    found: dict[int, list[Rating]] = defaultdict(list)
+    """Return the ratings by turn key. Several ratings of a turn give their mean, and a person's replace a model's."""
+    by_people: dict[int, list[Rating]] = defaultdict(list)
+    by_models: dict[int, list[int]] = defaultdict(list)
+    for row in _read_rows(paths):
+        if isinstance(row, Label):
+            for turn in row.turns:
+                by_models[int(turn.id.removeprefix("t1-"), 16)].append(turn.rating)
+        else:
+            key, rating = row
+            by_people[key].append(rating)
+    ratings: dict[int, Rating] = {key: ModelRating(fmean(values), True) for key, values in by_models.items()}
+    for key, rows in by_people.items():
+        ratings[key] = Rating(fmean(row.value for row in rows), any(row.at_random for row in rows))
+    return ratings
+
+
+def read_labels(paths: Iterable[Path]) -> list[Label]:
+    """Return the labels of `pair label` that these files hold."""
+    return [row for row in _read_rows(paths) if isinstance(row, Label)]
+
+
+def judges_of(paths: Iterable[Path]) -> list[str]:
+    """Return the names of the language models that gave labels in these files."""
+    return sorted({label.judge for label in read_labels(paths)})
+
+
+def _read_rows(paths: Iterable[Path]) -> Iterator[Label | tuple[int, Rating]]:
     for path in paths:
         rated = False
         for where, row in read_records(path.expanduser()):
             try:
-                parsed = _parse_row(row)
+                parsed = _parse_label(row) if row.get("labelled_by") == "model" else _parse_row(row)
             except PairError as error:
                 raise PairError(f"{where}: {error}.") from None
             if parsed:
-                key, rating = parsed
-                found[key].append(rating)
                 rated = True
+                yield parsed
         if not rated:
             raise PairError(f"{path} has no ratings. Fill its `rating` column with {WORST} (bad) to {BEST} (good).")
-    return {key: Rating(fmean(r.value for r in rows), any(r.at_random for r in rows)) for key, rows in found.items()}
+
+
+def _parse_label(row: Record) -> Label:
+    try:
+        return Label.model_validate(row)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        if problem["loc"] == ("format_version",):
+            raise PairError("the label has a newer format. Upgrade pair_agent to open it") from None
+        raise PairError(f"the label's `{problem['loc'][-1]}` is wrong: {problem['msg']}") from None
 
 
 def _parse_row(row: Record) -> tuple[int, Rating] | None:
@@ -79,6 +148,30 @@ def _cell(row: Record, name: str) -> Any:
     return row[key]
 
 
+def with_judged_outcomes(logs: Logs, paths: Sequence[Path]) -> Logs:
+    """Give dialogues that have no outcome the one that a language model judged, as the best or worst real outcome.
+
+    Only `logs.outcomes` changes. Each dialogue keeps its real outcome or None, which tells the two kinds apart.
+    """
+    verdicts = defaultdict(list)
+    for label in read_labels(paths):
+        if label.judged_outcome is not None:
+            verdicts[label.key].append(label.judged_outcome)
+    real = logs.outcomes[np.isfinite(logs.outcomes)]
+    if not verdicts or logs.from_triples:
+        return logs
+    worst, best = (0, 1) if np.isin(real, (0, 1)).all() else (real.min(), real.max())
+    outcomes = logs.outcomes.copy()
+    for index in np.flatnonzero(np.isnan(outcomes)).tolist():
+        judged = verdicts.get(dialogue_key(logs[index]))
+        if judged:
+            outcomes[index] = worst + (best - worst) * fmean(judged)
+    added = np.isfinite(outcomes).sum() - len(real)
+    if added:
+        say(f"{added:,} dialogues without an outcome get the one that the model {', '.join(judges_of(paths))} gave.")
+    return replace(logs, outcomes=outcomes)
+
+
 def with_ratings(turns: Turns, advantages: Advantages, paths: Sequence[Path]) -> Advantages:
     """Put each rated turn's rating in the place of the advantage that its dialogue's outcome suggested."""
     if not paths:
@@ -95,6 +188,9 @@ def with_ratings(turns: Turns, advantages: Advantages, paths: Sequence[Path]) ->
         f"Rated turns: {counts['train']:,} to learn from, {counts['validation']:,} to validate on, {counts['test']:,} "
         f"kept for evaluation" + (f", and {absent:,} that are not in these logs." if absent else ".")
     )
+    by_model = sum(isinstance(ratings.get(key), ModelRating) for key in keys)
+    if by_model:
+        say(f"{by_model:,} of those ratings are by a language model, and not by a person.")
     if not counts["train"]:
         return advantages
     values = (values - (WORST + BEST) / 2) * _DEVIATIONS_A_POINT

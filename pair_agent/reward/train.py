@@ -24,7 +24,7 @@ from pair_agent.reward.layers import build_vocabulary
 from pair_agent.reward.model import PairModel
 from pair_agent.reward.negatives import make_negatives
 from pair_agent.reward.networks import ModelConfig, TurnWiseNetwork
-from pair_agent.reward.ratings import read_ratings, with_ratings
+from pair_agent.reward.ratings import judges_of, read_ratings, with_judged_outcomes, with_ratings
 from pair_agent.reward.sampler import EncodedDataset, Schedule, plan_batches
 from pair_agent.reward.scoring import Calibration
 from pair_agent.reward.seen import save_seen
@@ -128,6 +128,8 @@ def _load_sources(logs: Any, config: TrainConfig) -> list[Source]:
 
 def _load_source(purpose: Purpose, logs: Any, config: TrainConfig) -> Source:
     turns = _with_validation(read_turns(logs, config))
+    if purpose == "main":
+        turns = replace(turns, logs=with_judged_outcomes(turns.logs, config.ratings))
     return Source(purpose, turns, step_rewards(turns, config))
 
 
@@ -224,6 +226,8 @@ def _summarise(
 ) -> Summary:
     before = base.summary if base else Summary(config.encoder, 0, 0, None, None)
     held_out = _count_new(datasets, "validation")
+    if judges := judges_of(config.ratings):
+        description += f", with labels by the model {', '.join(judges)}"
     descriptions = dict.fromkeys(filter(None, [before.trained_on, description]))
     return Summary(
         encoder=config.encoder,
