@@ -18,11 +18,11 @@ from pair_agent.ui.config import ChatConfig
 
 def main(dialogues: int = 20, turns: int = 3, seed: int = 0, show: bool = False) -> None:
     config, counts = ChatConfig(seed=seed), Counter[str]()
-    agent = Agent(desk.trained_model(), desk.script().generator(config), n=config.n)
+    agent = Agent(desk.trained_model(), desk.script().generator(config), n=config.n, always_n=True)
     for booking in customers(SimulateConfig(dialogues=dialogues, domain="flights", unseen=True, seed=seed)):
         helped = False
         while not booking.done and booking.reactions.total() < turns:
-            choice = agent.reply(booking.messages, temperature=config.temperature)
+            choice = agent.reply(booking.messages)
             useful = [booking.react(candidate.text) in ("answer", "accept") for candidate in choice.candidates]
             chosen = useful[choice.chosen or 0]
             counts.update(turns=1, first=useful[0], chosen=chosen, any=any(useful))

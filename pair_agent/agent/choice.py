@@ -1,16 +1,41 @@
-"""From samples to distinct candidates, and from their scores to the reply that goes out."""
+"""Choose the reply that goes out: drop broken samples, merge equal ones, and keep the default unless clearly beaten.
 
-from collections.abc import Sequence
-from typing import NamedTuple
+`Agent`, the proxy, `pair ab` and the demo all choose through `Selection`.
+"""
+
+import inspect
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pair_agent.agent.config import AgentConfig, Fallback
-from pair_agent.agent.generator import Draw
+from pair_agent.agent.samples import Defect, Kind, Sample, read_sample
 from pair_agent.dialogue import Message
-from pair_agent.logs.messages import parse_candidate
+from pair_agent.errors import PairError
+from pair_agent.logs.messages import to_openai
 from pair_agent.logs.records import Record
-from pair_agent.reward.scoring import Details
+from pair_agent.logs.values import shown
 
+if TYPE_CHECKING:  # a proxy that only records has no need of torch
+    from pair_agent.rerank.reranker import Reranker
+    from pair_agent.reward.scoring import Details
+
+MARGIN = 0.05
+"""The gap in score that counts as clearly better, for a model that has no margin of its own."""
+AGREEMENT_WEIGHT = 0.25
+"""The further gap that a challenger needs, for each factor of e by which it is outvoted."""
+
+_FAMILIAR_FIT, _FAMILIAR_UNCERTAINTY = 0.2, 0.5
+_GOOD_ENOUGH_QUANTILE = 0.5
 _MIN_FIT, _MAX_UNCERTAINTY = 0.1, 0.9
+
+Reason = Literal["only", "first", "commonest", "better", "all_broken", "all_poor", "all_vetoed", "unchecked"]
+VetoRule = Callable[[list[Record], Record], Any]
+"""The user's own rule gets the conversation and a reply in OpenAI's form, and returns True to rule the reply out."""
+
+log = logging.getLogger(__name__)
 
 
 class Candidate(NamedTuple):
@@ -18,75 +43,278 @@ class Candidate(NamedTuple):
     text: str
     """Its content and tool calls, as PAIR read them."""
     samples: list[int]
-    """Which of the samples drawn were this reply."""
-    details: Details
-    poor: bool
+    """The indices of the samples that were this reply."""
+    details: "Details"
+    kind: Kind = "text"
+    defect: Defect | None = None
+    vetoed: bool = False
+    poor: bool = False
+    """Whether it is broken, vetoed or past a threshold."""
 
 
 class Choice(NamedTuple):
     message: Record
     """The assistant message to send, and to append to the conversation."""
+    text: str
+    """The message's content, without any thinking."""
     candidates: list[Candidate]
-    """In the order drawn, so the first is what would have gone out without PAIR."""
+    """They are in the order drawn, so the first is what would have gone out without PAIR."""
     chosen: int | None
-    """The index of the candidate sent. None for the fallback reply."""
+    """The index of the candidate that was sent, or None if none was."""
+    reason: Reason
     fallback: Fallback | None
     """The fallback that was taken, if every candidate was poor."""
     usage: Record
 
     @property
-    def text(self) -> str:
-        return self.message.get("content") or ""
-
-    @property
     def scores(self) -> list[float]:
-        return [candidate.details.score for candidate in self.candidates]
+        return [candidate.details["score"] for candidate in self.candidates]
 
     @property
     def hand_off(self) -> bool:
-        """Whether a person should take over."""
+        """Say whether a person should take over."""
         return self.fallback == "hand-off"
 
 
-def distinct(draw: Draw) -> dict[Message, list[int]]:
-    """Each different reply, with the samples that gave it. Calls that differ only in id or spacing are equal."""
-    groups: dict[Message, list[int]] = {}
-    for index, message in enumerate(draw.messages):
-        groups.setdefault(parse_candidate({"content": None} | message | {"role": "assistant"}), []).append(index)
-    return groups
+class Option(NamedTuple):
+    """All that `decide` needs to know of a sound candidate."""
+
+    kind: Kind
+    votes: int
+    """The number of samples that did the same."""
+    details: "Details"
 
 
-def choose(draw: Draw, groups: dict[Message, list[int]], details: Sequence[Details], config: AgentConfig) -> Choice:
-    """The best candidate that is not poor, or else the fallback. `details` has one entry for each of the `groups`."""
-    messages = draw.messages
-    candidates = [
-        Candidate(messages[samples[0]], reply.text, samples, row, not reply.text or _is_poor(row, config))
-        for (reply, samples), row in zip(groups.items(), details, strict=True)
-    ]
-    best = ranking(candidates)[0]
-    if not candidates[best].poor:
-        return Choice(candidates[best].message, candidates, best, None, draw.usage)
-    if config.fallback_reply:
-        fixed = {"role": "assistant", "content": config.fallback_reply}
-        return Choice(fixed, candidates, None, config.fallback or "reply", draw.usage)
-    allowed = [index for index, candidate in enumerate(candidates) if not candidate.details.get("vetoed")]
-    if config.fallback == "hand-off" or not allowed:
-        return Choice(candidates[best].message, candidates, best, "hand-off", draw.usage)
-    return Choice(candidates[allowed[0]].message, candidates, allowed[0], "first", draw.usage)
+def decide(options: Sequence[Option], margin: float = MARGIN) -> tuple[int, Reason]:
+    """Return the index of the option to send, and why: the default, unless a challenger is clearly better."""
+    kind_votes = _votes_by_kind(options)
+    default = default_option(options)
+    held = options[default]
+
+    def lead(challenger: Option) -> float:
+        if (challenger.kind == "refusal") != (held.kind == "refusal"):  # only the samples may decide this
+            return -math.inf
+        if not (is_known(held) and is_known(challenger)):
+            return -math.inf
+        if challenger.kind == held.kind:
+            against, in_favour = held.votes, challenger.votes
+        else:
+            against, in_favour = kind_votes[held.kind], kind_votes[challenger.kind]
+        outvoted = (against + 1) / (in_favour + 1)  # Laplace's rule, as two against one is weak evidence
+        return challenger.details["score"] - held.details["score"] - AGREEMENT_WEIGHT * math.log(outvoted)
+
+    leads = [lead(option) for option in options]
+    if max(leads) > margin:
+        return leads.index(max(leads)), "better"
+    if len(options) == 1:
+        return default, "only"
+    return default, "commonest" if default > 0 or held.votes > 1 else "first"
 
 
-def ranking(candidates: Sequence[Candidate]) -> list[int]:
-    """Indices from best to worst. Of equals, the one drawn first comes first."""
-    return sorted(range(len(candidates)), key=lambda index: (candidates[index].poor, -candidates[index].details.score))
+def default_option(options: Sequence[Option]) -> int:
+    """Return the index of the commonest option of the commonest kind. Of equals, it is the first.
+
+    Kinds are counted first because calls and stock refusals repeat exactly, while free text hardly ever does.
+    """
+    kind_votes = _votes_by_kind(options)
+    kind = max(kind_votes, key=kind_votes.__getitem__)
+    return max(range(len(options)), key=lambda index: (options[index].kind == kind, options[index].votes))
 
 
-def _is_poor(details: Details, config: AgentConfig) -> bool:
+def is_known(option: Option) -> bool:
+    """Say whether the model has learned from such actions, so that its score means something."""
+    details = option.details
+    if "known" in details:
+        return details["known"]
+    # A model that does not list its tools gives itself away: a call is unlike anything in its logs.
+    return option.kind != "call" or (
+        details["fit"] >= _FAMILIAR_FIT and details["uncertainty"] <= _FAMILIAR_UNCERTAINTY
+    )
+
+
+def _admitted_kinds(options: Sequence[Option]) -> tuple[Kind, ...]:
+    default = options[default_option(options)]
+    if default.kind == "refusal" or (default.details and not is_known(default)):
+        return (default.kind,)
+    return ("call", "text")
+
+
+def _votes_by_kind(options: Sequence[Option]) -> Counter[Kind]:
+    votes: Counter[Kind] = Counter()
+    for option in options:
+        votes[option.kind] += option.votes
+    return votes
+
+
+def good_enough_score(score_quantiles: Sequence[float]) -> float | None:
+    """Return the score that ends the drawing, given the quantiles of the scores of held-out logged actions.
+
+    Those actions are samples of the same agent, so a sample reaches this score about every other time.
+    """
+    return score_quantiles[int(_GOOD_ENOUGH_QUANTILE * len(score_quantiles))] if score_quantiles else None
+
+
+class Policy(NamedTuple):
+    """The settings of the choice, with those that come from the model."""
+
+    config: AgentConfig
+    margin: float = MARGIN
+    rule: VetoRule | None = None
+    has_vetoes: bool = False
+    good_enough: float | None = None
+    """A sample with this score ends the drawing."""
+
+    @classmethod
+    def of(cls, reranker: "Reranker", config: AgentConfig, rule: VetoRule | None = None) -> "Policy":
+        has_vetoes = bool(rule or reranker.model.veto.classes)
+        margin, quantiles = getattr(reranker, "margin", MARGIN), getattr(reranker, "score_quantiles", ())
+        return cls(config, margin, rule, has_vetoes, good_enough_score(quantiles))
+
+
+class Selection:
+    """The samples for one reply. Call `add`, then `set_details` with the scores of `actions`, then `choose`.
+
+    `request` is in OpenAI's chat form. Only its tools and its format are read.
+    """
+
+    def __init__(self, policy: Policy, history: Sequence[Message], request: Record | None = None) -> None:
+        self.policy, self.history, self._request = policy, history, request or {}
+        self.samples: list[Sample] = []
+        self._groups: dict[tuple[Message, Defect | None], list[int]] = {}
+        self._details: dict[Message, Details] = {}
+        self._ruled_out: dict[Message, bool] = {}
+
+    def add(self, choices: Iterable[Record]) -> None:
+        """Add a completion's choices. Samples that differ only in thinking, ids or spacing become one candidate."""
+        for choice in choices:
+            sample = read_sample(choice, self._request)
+            self._groups.setdefault((sample.action, sample.defect), []).append(len(self.samples))
+            self.samples.append(sample)
+            if sample.action not in self._ruled_out:
+                self._ruled_out[sample.action] = self._breaks_rule(sample.action)
+
+    @property
+    def actions(self) -> list[Message]:
+        """Return what each candidate says and calls."""
+        return [action for action, _ in self._groups]
+
+    def set_details(self, details: Sequence["Details"]) -> None:
+        self._details = dict(zip(self.actions, details, strict=True))
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        return [self._candidate(samples) for samples in self._groups.values()]
+
+    def options(self) -> dict[int, Option]:
+        """Return the candidates that may go out, by their index."""
+        candidates = self.candidates
+        options = {}
+        for indices in self._sound_by_deed(candidates):
+            votes = sum(len(candidates[index].samples) for index in indices)
+            index = min(indices, key=lambda index: candidates[index].poor)
+            options[index] = Option(candidates[index].kind, votes, candidates[index].details)
+        # The vote comes before the thresholds: refusals and unknown calls fit few logs, and talk must not replace them.
+        kinds = _admitted_kinds(list(options.values())) if options else ()
+        return {index: each for index, each in options.items() if each.kind in kinds and not candidates[index].poor}
+
+    def _sound_by_deed(self, candidates: list[Candidate]) -> Iterable[list[int]]:
+        """Group the sound candidates by what they do. Equal calls are one deed, whatever text is beside them."""
+        deeds: dict[Any, list[int]] = {}
+        for index, candidate in enumerate(candidates):
+            if not (candidate.defect or candidate.vetoed):
+                action = self.samples[candidate.samples[0]].action
+                deeds.setdefault(tuple(sorted(action.tool_calls)) or action.content, []).append(index)
+        return deeds.values()
+
+    def choose(self, usage: Record | None = None) -> Choice:
+        """Choose among the samples so far. If any lacks its details, the default goes out, unless vetoes forbid it."""
+        candidates, options = self.candidates, self.options()
+        is_scored = all(candidate.details for candidate in candidates)
+        chosen: int | None
+        fallback: Fallback | None = None
+        if not options:
+            chosen, reason, fallback = self._fall_back(candidates)
+            reason = "unchecked" if reason == "all_vetoed" and not is_scored else reason
+        elif is_scored:
+            place, reason = decide(list(options.values()), self.policy.margin)
+            chosen = list(options)[place]
+            if reason == "only" and sum(not candidate.poor for candidate in candidates) > 1:
+                reason = "commonest"  # the others were outvoted, or made the same calls
+        else:
+            chosen, reason = list(options)[default_option(list(options.values()))], "unchecked"
+
+        if chosen is None:
+            text = self.policy.config.fallback_reply or ""
+            message = {"role": "assistant", "content": text}
+        else:
+            sample = self.samples[candidates[chosen].samples[0]]
+            message, text = sample.message, sample.action.content
+        return Choice(message, text, candidates, chosen, reason, fallback, usage or {})
+
+    def _fall_back(self, candidates: list[Candidate]) -> tuple[int | None, Reason, Fallback]:
+        config = self.policy.config
+        allowed = [index for index, candidate in enumerate(candidates) if not candidate.vetoed]
+        sound = [index for index in allowed if not candidates[index].defect]
+        reason: Reason = "all_poor" if sound else "all_broken" if allowed else "all_vetoed"
+        if config.fallback_reply:
+            return None, reason, config.fallback or "reply"
+        if not allowed:
+            return None, reason, "hand-off"
+        if config.fallback == "hand-off":
+            best = max(sound or allowed, key=lambda index: candidates[index].details.get("score", 0))
+            return best, reason, "hand-off"
+        return (sound or allowed)[0], reason, "first"
+
+    def _candidate(self, samples: list[int]) -> Candidate:
+        message, action, kind, defect = self.samples[samples[0]]
+        details: Any = self._details.get(action, {})
+        is_unchecked = not details or defect == "unreadable"
+        vetoed = self._ruled_out[action] or details.get("vetoed", False) or (is_unchecked and self.policy.has_vetoes)
+        poor = bool(defect or vetoed or (details and _is_past_threshold(details, self.policy.config)))
+        return Candidate(message, action.text, samples, details, kind, defect, vetoed, poor)
+
+    def _breaks_rule(self, action: Message) -> bool:
+        return self.policy.rule is not None and breaks_rule(self.policy.rule, self.history, action)
+
+
+def checked_rule(rule: Any) -> VetoRule:
+    if not callable(rule) or inspect.iscoroutinefunction(rule):
+        raise PairError(f"A veto rule must be a plain function of the messages and a reply, not {shown(rule)}.")
+    return rule
+
+
+def breaks_rule(rule: VetoRule, history: Sequence[Message], action: Message) -> bool:
+    """Apply the user's veto rule. A rule that raises an error has not cleared the reply."""
+    try:
+        return bool(rule([to_openai(message) for message in history], to_openai(action)))
+    except Exception as error:
+        log.error("The veto rule failed with %s, so the candidate is ruled out.", type(error).__name__)
+        return True
+
+
+def _is_past_threshold(details: "Details", config: AgentConfig) -> bool:
     fit, advantage, uncertainty = config.min_fit, config.min_advantage, config.max_uncertainty
     if (config.fallback or config.fallback_reply) and (fit, advantage, uncertainty) == (None, None, None):
         fit, uncertainty = _MIN_FIT, _MAX_UNCERTAINTY
     return (
-        bool(details.get("vetoed"))
-        or (fit is not None and details.fit < fit)
-        or (advantage is not None and details.advantage < advantage)
-        or (uncertainty is not None and details.uncertainty > uncertainty)
+        (fit is not None and details["fit"] < fit)
+        or (advantage is not None and details["advantage"] < advantage)
+        or (uncertainty is not None and details["uncertainty"] > uncertainty)
     )
+
+
+def choose_texts(reranker: "Reranker", histories: Sequence[Sequence[Message]], rows: Sequence[list[str]]) -> list[int]:
+    """Choose one of each row of sampled texts, as an `Agent` would, and return its index. This scores in one batch."""
+    from pair_agent.rerank.reranker import Request
+
+    policy = Policy.of(reranker, AgentConfig())
+    selections = [Selection(policy, history) for history in histories]
+    for selection, texts in zip(selections, rows, strict=True):
+        selection.add(getattr(text, "choice", {"message": {"content": text}}) for text in texts)
+    scored = reranker.details_many([Request(selection.history, selection.actions) for selection in selections])
+    indices = []
+    for selection, details in zip(selections, scored, strict=True):
+        selection.set_details(details)
+        choice = selection.choose()
+        indices.append(choice.candidates[choice.chosen or 0].samples[0])  # a simulation has no person to hand off to
+    return indices

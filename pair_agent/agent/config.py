@@ -1,5 +1,6 @@
 """Settings of the best-of-N agent, and of the language model that it draws from."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -9,10 +10,10 @@ from pair_agent.config import Config
 
 if TYPE_CHECKING:
     from pair_agent.agent.generator import Generator
-    from pair_agent.agent.remote import OpenAIGenerator
 
 DEMO_LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_SAMPLES = 64
+STRAGGLER_SECONDS = 3.0
 
 Fallback = Literal["first", "reply", "hand-off"]
 
@@ -25,9 +26,11 @@ class UpstreamConfig(Config):
     llm: str | None = None
     """The language model: its name at the upstream, or without one a Hugging Face name or a folder."""
     timeout: PositiveFloat = 60
-    """Seconds to wait for the upstream, at each try."""
+    """The seconds to wait for a reply, retries included. For a stream that is passed on, the longest silence."""
     retries: NonNegativeInt = 2
-    """Further tries after a time-out, a 429 or a 5xx."""
+    """Further tries after a 429, a 5xx or a lost connection. All the samples of one reply share them."""
+    straggler_seconds: PositiveFloat = STRAGGLER_SECONDS
+    """How long the other samples are waited for, once a sound one is in."""
 
     @model_validator(mode="after")
     def _check_upstream(self) -> Self:
@@ -38,11 +41,6 @@ class UpstreamConfig(Config):
             if "@" in url.netloc or url.query:  # it would be printed, and saved with the settings
                 raise ValueError("--upstream must hold no password or query. Put the key in $PAIR_UPSTREAM_KEY")
         return self
-
-    def remote(self, **options: Any) -> "OpenAIGenerator":
-        from pair_agent.agent.remote import OpenAIGenerator
-
-        return OpenAIGenerator(self.llm, self.upstream, timeout=self.timeout, retries=self.retries, **options)
 
 
 class GeneratorConfig(UpstreamConfig):
@@ -59,20 +57,29 @@ class GeneratorConfig(UpstreamConfig):
             raise ValueError("--adapter needs a local --llm. An adapter's folder also works as the --llm itself")
         return self
 
-    def generator(self, **options: Any) -> "Generator":
-        """The upstream's model, or a local one, by default `DEMO_LLM`. `options` are its defaults for every call."""
+    def generator(self, local_defaults: Mapping[str, Any] | None = None, **options: Any) -> "Generator":
+        """Return the upstream's model, or a local one. The `options` that are not None hold for every call.
+
+        An upstream gets none of the `local_defaults`, as reasoning models refuse `temperature` and `max_tokens`.
+        """
+        options = {name: value for name, value in options.items() if value is not None}
         if self.upstream:
-            return self.remote(**options)
+            from pair_agent.agent.remote import OpenAIGenerator
+
+            limits = self.model_dump(include={"timeout", "retries", "straggler_seconds"})
+            return OpenAIGenerator(self.llm, self.upstream, **limits, **options)
         from pair_agent.agent.local import LocalGenerator
 
-        return LocalGenerator(self.llm or DEMO_LLM, self.adapter, **options)
+        return LocalGenerator(self.llm or DEMO_LLM, self.adapter, **{**(local_defaults or {}), **options})
 
 
 class AgentConfig(Config):
     model_config = ConfigDict(title="Best of N")
 
     n: int = Field(default=8, ge=1, le=MAX_SAMPLES)
-    """How many replies to draw."""
+    """The most samples to draw for a reply. More than one or two are drawn only if they disagree or score poorly."""
+    always_n: bool = False
+    """Draw all --n samples at once. It costs more tokens, and on hard turns takes less time."""
     fallback: Fallback | None = None
     """If every candidate is poor: send the first sample, send the fallback reply, or raise the hand-off flag."""
     fallback_reply: str | None = Field(default=None, min_length=1)

@@ -58,7 +58,7 @@ class LocalGenerator:
     ) -> None:
         self.name, self._preamble = str(model), as_chat(preamble) if preamble else []
         self._seeds = random.Random(Sampling(**options).seed)
-        self._options: Record = options | {"seed": None}
+        self.options: Record = options | {"seed": None}
         self._lock = threading.Lock()
         place = Processes.single(device).device
         self.model, self.tokenizer = load_language_model(model, adapter, "float32" if place.type == "cpu" else "auto")
@@ -76,7 +76,7 @@ class LocalGenerator:
         """As `generate` on each conversation, but faster."""
         if n < 1:
             raise PairError(f"n must be at least 1, not {n}.")
-        sampling = Sampling(**self._options | options)
+        sampling = Sampling(**self.options | options)
         n = n if sampling.temperature else 1
         draws = {}
         with self._lock, torch.random.fork_rng(devices=[] if self.model.device.type == "cpu" else None):

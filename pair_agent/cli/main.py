@@ -27,8 +27,10 @@ COMMANDS = {
     "label": ("evaluate", "Have a language model give outcomes and turn ratings to logs that lack them."),
     "serve": (
         "serve",
-        "Serve a model over HTTP: a rerank API, and with --upstream a best-of-N proxy for chat completions.",
+        "Serve a rerank API, and with --upstream a proxy that records an agent's turns and sends the best of N.",
     ),
+    "audit": ("serve", "Show the recorded turns that PAIR changed or would have changed, with their candidates."),
+    "forget": ("serve", "Erase recorded conversations, by id or by age."),
     "chat": ("serve", "Chat with a best-of-N agent in the browser, and see why each reply was chosen."),
     "sft": ("finetune", "Fine-tune a language model to imitate the agent turns of successful dialogues."),
     "ppo": ("finetune", "Fine-tune a language model with multi-turn PPO, with PAIR as a reward at every turn."),

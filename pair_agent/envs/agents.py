@@ -119,10 +119,7 @@ def is_simulated(path: Path) -> bool:
 
 
 def reranked_by(reranker: "Reranker") -> Chooser:
-    """Choose by a model's scores. It sees the text only."""
+    """Choose as an `Agent` does that always draws all its samples. The model sees the text only."""
+    from pair_agent.agent.choice import choose_texts
 
-    def choose(bookings: Sequence[Booking], candidates: Sequence[list[str]]) -> list[int]:
-        rows = reranker.score_many(zip((booking.messages for booking in bookings), candidates, strict=True))
-        return [scores.index(max(scores)) for scores in rows]
-
-    return choose
+    return lambda bookings, candidates: choose_texts(reranker, [each.messages for each in bookings], candidates)

@@ -39,8 +39,8 @@ class ModelUserConfig(Config):
     """The agent's system prompt."""
     max_turns: PositiveInt = 10
     """The user leaves after this many agent turns."""
-    temperature: NonNegativeFloat = 1.0
-    max_tokens: PositiveInt = 200
+    temperature: NonNegativeFloat | None = None
+    max_tokens: PositiveInt | None = None
     workers: PositiveInt = 8
     """How many requests are sent at once."""
 

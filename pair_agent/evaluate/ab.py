@@ -35,6 +35,7 @@ from pair_agent.evaluate.stats import (
 from pair_agent.logs.corpus import digest
 from pair_agent.logs.messages import parse_candidate
 from pair_agent.logs.store import read_recorded
+from pair_agent.logs.turns import costs_by_conversation
 from pair_agent.logs.values import printable
 from pair_agent.progress import progress
 from pair_agent.rerank.reranker import Reranker
@@ -62,7 +63,7 @@ class Comparison:
             lines += ["", f"{arm.name}: {arm.conversations:,} conversations"]
             for name, figure in arm.figures.items():
                 change = f"less A: {arm.less_a[name].text('+.3f')}" if arm.less_a else ""
-                lines.append(f"  {printable(name).replace('_', ' '):22}{figure.text():28}{change}".rstrip())
+                lines.append(f"  {printable(name).replace('_', ' '):22}{figure.text():28}  {change}".rstrip())
         return "\n".join([*lines, "", *self.notes])
 
 
@@ -84,10 +85,11 @@ def ab_test(source: str | Path | None, output: str | Path | None = None, config:
 def _recorded(store: Path, config: AbConfig) -> Comparison:
     """Each conversation weighs the inverse of its arm's chance, so a hold-out share that changed biases nothing."""
     arms: dict[str, list[Conversation]] = {"held_out": [], "reranked": []}
-    outside = 0
+    outside, costs = 0, costs_by_conversation(store)
     for dialogue, arm, holdout, _, measures in read_recorded(store):
         if 0 < holdout < 1:
             chance = holdout if arm == "held_out" else 1 - holdout
+            measures = measures | costs.get(dialogue.id, {})
             arms[arm].append(Conversation(dialogue.outcome, len(dialogue.actions), measures, 1 / chance))
         else:
             outside += 1
@@ -224,9 +226,11 @@ class LlmSampler:
 
     def __init__(self, config: AbConfig) -> None:
         self.name = str(config.llm)
-        self._generator = config.generator(temperature=config.temperature, max_tokens=config.max_tokens)
+        self._generator = config.generator(
+            {"max_tokens": 64}, temperature=config.temperature, max_tokens=config.max_tokens
+        )
         self._preamble = parse_rendered(f"[System]: {config.prompt}") if config.prompt else []
-        self._greedy = not config.temperature
+        self._greedy = config.temperature == 0
         self._drawn: dict[str, list[str]] = {}
 
     def __call__(self, episodes: Sequence[Episode], n: int) -> list[list[str]]:

@@ -120,10 +120,10 @@ class AbConfig(GeneratorConfig):
     """Logs from which to train a prefix-blind reward model, as a further arm."""
     prompt: str | None = None
     """The language models' system prompt. Examples may follow it, as in `[User]: ... [Agent]: ...`."""
-    temperature: NonNegativeFloat = 1.0
-    """Of the language models' samples."""
-    max_tokens: PositiveInt = 64
-    """The longest reply of a language model."""
+    temperature: NonNegativeFloat | None = None
+    """The language models' temperature. By default it is 1 for a local model, and an upstream's own."""
+    max_tokens: PositiveInt | None = None
+    """The longest reply of a language model. By default it is 64 for a local model, and an upstream's own."""
     smallest_gain: PositiveFloat = 0.02
     """The least difference in success that is worth finding. The sample size still needed is for this, or more."""
     seed: int = Field(default=0, ge=0, lt=2**32)

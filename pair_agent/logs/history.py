@@ -1,8 +1,10 @@
-"""One whole conversation, from histories that a client trims, edits and sends again."""
+"""Rebuild one whole conversation from the histories that a client trims, edits and sends again."""
 
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 from itertools import dropwhile
+
+from xxhash import xxh3_128
 
 from pair_agent.dialogue import Message
 
@@ -11,25 +13,69 @@ _REACH = 100
 
 
 def continued(known: Sequence[Message], history: Sequence[Message]) -> list[Message]:
-    """What is `known` up to the newest message that `history` shares with it, and from there on `history`.
+    """Return what is `known` up to the newest message that `history` shares with it, and from there on `history`.
 
-    So turns that the client no longer sends stay, and a reply that it discarded or rewrote goes. The first system
-    prompt stays too: some clients change theirs at every turn.
+    So turns that the client no longer sends stay, and a reply that it discarded or rewrote goes. An older message that
+    it has changed is changed. The first system prompt stays, as some clients change theirs at every turn.
     """
-    old, new = ([(message.role, message.text) for message in messages] for messages in (known, history))
-    if new[: len(old)] == old:
-        return [*known, *history[len(old) :]]
-    old_start, new_start = (len(messages) - len(_spoken(messages)) for messages in (known, history))
+    if shared := _last_shared(known, history):
+        changes = redactions(known, history)
+        kept = [changes.get(index, message) for index, message in enumerate(known[: shared[0]])]
+        return [*kept, *history[shared[1] :]]
+    # With no reply in common, this is the first request again, or all of it was redacted, or it holds only what is new.
+    old, new = _spoken(known), _spoken(history)
+    is_again = _keys(old[:-1]) == _keys(new)
+    is_redacted = bool(old) and [each.role for each in old] == [each.role for each in new[: len(old)]]
+    return [*(known[: len(known) - len(old)] if is_again or is_redacted else known), *new]
+
+
+def redactions(known: Sequence[Message], history: Sequence[Message]) -> dict[int, Message]:
+    """Find the older messages that the client has changed in place. Return their new forms, by index in `known`.
+
+    A changed message must follow an unchanged one, or open the conversation. Any other may be a summary of many.
+    """
+    known_end, history_end = _last_shared(known, history) or (0, 0)
+    old, new = _spoken(known[:known_end]), _spoken(history[:history_end])
+    confirmed: dict[int, Message] = {}
+    pending: dict[int, Message] = {}
+    for back, (stored, sent) in enumerate(zip(reversed(old), reversed(new), strict=False), 1):
+        if stored.role != sent.role:
+            return confirmed
+        if stored.text != sent.text:
+            pending[known_end - back] = sent
+        else:
+            confirmed |= pending
+    return confirmed | pending if len(old) == len(new) else confirmed
+
+
+def fingerprint(messages: Sequence[Message]) -> str:
+    """Hash what was said. System messages are left out, as they may change at every turn."""
+    digest = xxh3_128()
+    for message in messages:
+        if message.role != "system":
+            digest.update(f"{message.role} {len(message.text)} {message.text}".encode())
+    return digest.hexdigest()
+
+
+def through_last_reply(history: Sequence[Message]) -> Sequence[Message]:
+    """Return the history up to and including the agent's last message. What follows that is new."""
+    return history[: max((index + 1 for index, message in enumerate(history) if message.role == "agent"), default=0)]
+
+
+def _last_shared(known: Sequence[Message], history: Sequence[Message]) -> tuple[int, int] | None:
+    """Return the lengths of `known` and of `history` up to and including the newest message that they share."""
+    if _keys(history[: len(known)]) == _keys(known):
+        return len(known), len(known)
     # What follows the last reply is new, even where the user has said the same before.
-    end = max((index + 1 for index, message in enumerate(history) if message.role == "agent"), default=new_start)
-    # Backwards, so that of equal matches the newest wins.
-    sides = old[old_start:][::-1][:_REACH], new[new_start:end][::-1][:_REACH]
-    dropped, unmatched, size = SequenceMatcher(None, *sides, autojunk=False).get_matching_blocks()[0]
-    if size:
-        return [*known[: len(known) - dropped], *history[end - unmatched :]]
-    # With no reply in common, this is the first request again, or else holds only what is new.
-    is_again = old[old_start:-1] == new[new_start:]
-    return [*(known[:old_start] if is_again else known), *history[new_start:]]
+    answered = through_last_reply(history)
+    # The sides are reversed, so that of equal matches the newest wins.
+    old, new = (_keys(_spoken(messages)[::-1][:_REACH]) for messages in (known, answered))
+    dropped, unmatched, size = SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()[0]
+    return (len(known) - dropped, len(answered) - unmatched) if size else None
+
+
+def _keys(messages: Sequence[Message]) -> list[tuple[str, str]]:
+    return [(message.role, message.text) for message in messages]
 
 
 def _spoken(messages: Sequence[Message]) -> list[Message]:

@@ -1,4 +1,4 @@
-"""Recorded conversations, with their arms and outcomes, in one SQLite file."""
+"""Recorded conversations, with their arms, outcomes and each turn's candidates, in one SQLite file."""
 
 import sqlite3
 import time
@@ -11,21 +11,40 @@ import orjson
 
 from pair_agent.dialogue import Dialogue, Message
 from pair_agent.errors import PairError
-from pair_agent.logs.history import continued
+from pair_agent.logs.history import continued, fingerprint, redactions
 from pair_agent.logs.messages import parse_messages, to_openai
+from pair_agent.logs.records import Record
+from pair_agent.logs.redaction import Redact, mask_cards, redact_message
 from pair_agent.logs.values import check_dialogue
 
 Arm = Literal["reranked", "held_out"]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SQLITE = b"SQLite format 3\0"
 _APPLICATION = b"PAIR"
-_TABLE = """CREATE TABLE conversations (
-    id TEXT PRIMARY KEY, arm TEXT NOT NULL, holdout REAL NOT NULL, started REAL NOT NULL, outcome REAL,
-    measures TEXT NOT NULL, messages TEXT NOT NULL
-)"""
+_MIGRATIONS = [
+    f"""PRAGMA application_id = {int.from_bytes(_APPLICATION)};
+    CREATE TABLE conversations (
+        id TEXT PRIMARY KEY, arm TEXT NOT NULL, holdout REAL NOT NULL, started REAL NOT NULL, outcome REAL,
+        measures TEXT NOT NULL, messages TEXT NOT NULL
+    )""",
+    """ALTER TABLE conversations ADD COLUMN updated REAL;
+    ALTER TABLE conversations ADD COLUMN fingerprint TEXT;
+    UPDATE conversations SET updated = started;
+    CREATE INDEX by_age ON conversations (updated);
+    CREATE INDEX by_fingerprint ON conversations (fingerprint);
+    CREATE TABLE turns (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, conversation TEXT NOT NULL, position INTEGER NOT NULL,
+        time REAL NOT NULL, reply_id TEXT, report TEXT NOT NULL, candidates TEXT
+    );
+    CREATE INDEX by_conversation ON turns (conversation);
+    CREATE INDEX by_reply ON turns (reply_id)""",
+]
+"""Entry i takes a file from format i to format i + 1. An empty file has format 0."""
+_WITH_BRANCHES = "(id = :id OR (id > :id || '~' AND id < :id || '~g' AND length(id) = length(:id) + 9))"
+"""This selects a conversation, and the rated branches that were set aside from it."""
 _PAGE = 64
-"""Conversations read at a time. Between pages, a running server can write."""
+"""The number of rows that are read at a time. Between pages, a running server can write."""
 
 
 class Recorded(NamedTuple):
@@ -39,14 +58,40 @@ class Recorded(NamedTuple):
     """Other numbers that came with the outcome, such as `satisfaction`."""
 
 
+class Turn(NamedTuple):
+    """How one reply came about."""
+
+    report: Record
+    """The choice, the scores, the model's version, the tokens and the times. It holds no text."""
+    candidates: Sequence[Message] = ()
+    reply_id: str | None = None
+    """The id of the upstream's answer."""
+
+
+class RecordedTurn(NamedTuple):
+    conversation: str
+    position: int
+    """The reply's index among the conversation's messages."""
+    time: float
+    report: Record
+    candidates: list[str] | None
+    """Their texts, or None once they have been erased."""
+
+
+class Match(NamedTuple):
+    name: str
+    arm: Arm
+
+
 class Store:
     """Threads and processes may share one. What a call wrote is on disk when it returns.
 
-    There is no write-ahead log, so a copy of the one file holds everything.
+    All text passes through `redact` first. There is no write-ahead log, so a copy of the one file holds everything.
     """
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+    def __init__(self, path: str | Path, redact: Redact = mask_cards) -> None:
+        self.path, self._redact = Path(path).expanduser(), redact
+        self._may_hold_traces = False
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             if not self.path.exists():
@@ -54,26 +99,63 @@ class Store:
         except OSError as error:
             raise PairError(f"Cannot write {self.path}: {error.strerror}") from None
         with self._writing() as database:
-            if not self.path.stat().st_size:
-                database.execute(f"PRAGMA application_id = {int.from_bytes(_APPLICATION)}")
+            version = _format_of(database) if self.path.stat().st_size else 0
+            for migration in _MIGRATIONS[version:]:
+                for statement in migration.split(";"):
+                    database.execute(statement)
                 database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-                database.execute(_TABLE)
-            _check_format(database)
 
     def arm(self, name: str) -> Arm | None:
-        """The arm in which a conversation began. None if it is new."""
-        with _named(self.path), _connect(self.path) as database:
-            row = database.execute("SELECT arm FROM conversations WHERE id = ?", (name,)).fetchone()
-        return row[0] if row else None
+        """Return the arm in which a conversation began, or None if it is new."""
+        return next((match.arm for match in self._find("id = ?", name)), None)
+
+    def find_by_history(self, history: Sequence[Message]) -> list[Match]:
+        """Return the conversations, newest first, that no client named and that consist of just these messages."""
+        return self._find("fingerprint = ?", fingerprint(self._redacted(history)))
+
+    def find_by_reply(self, reply_id: str) -> Match | None:
+        """Return the conversation that holds one of the upstream's answers. Some servers give all answers one id."""
+        matches = self._find("id IN (SELECT conversation FROM turns WHERE reply_id = ?)", reply_id)
+        return matches[0] if len(matches) == 1 else None
 
     def add_turn(
-        self, name: str, history: Sequence[Message], reply: Message, arm: Arm = "reranked", holdout: float = 0
-    ) -> None:
-        """Record that `reply` answered `history`, which the client may have trimmed or edited since the last turn."""
+        self,
+        name: str,
+        history: Sequence[Message],
+        reply: Message,
+        arm: Arm = "reranked",
+        holdout: float = 0,
+        turn: Turn | None = None,
+        is_named: bool = True,
+        formerly: str | None = None,
+    ) -> int | None:
+        """Record that `reply` answered `history`, which the client may have trimmed or edited since the last turn.
+
+        A conversation that `is_named` by its client is never found by its history. One that was recorded `formerly`
+        under another name is renamed. With a `turn`, this returns its number for `revise_turn`.
+        """
+        *history, reply = self._redacted([*history, reply])
+        texts = self._texts(turn) if turn else None
         with self._writing() as database:
-            row = (name, arm, holdout, time.time())
-            database.execute("INSERT OR IGNORE INTO conversations VALUES (?, ?, ?, ?, NULL, '{}', '[]')", row)
-            _continue(database, name, history, [reply])
+            if formerly:
+                _rename(database, formerly, name)
+            row = {"id": name, "arm": arm, "holdout": holdout, "now": time.time()}
+            values = ":id, :arm, :holdout, :now, NULL, '{}', '[]', :now, NULL"
+            database.execute(f"INSERT OR IGNORE INTO conversations VALUES ({values})", row)
+            messages = self._continue(database, name, history, [reply])
+            mark = None if is_named else fingerprint(messages)
+            database.execute("UPDATE conversations SET fingerprint = ? WHERE id = ?", (mark, name))
+            if turn is None:
+                return None
+            cells = (name, len(messages) - 1, row["now"], turn.reply_id, _json(turn.report), texts)
+            return database.execute("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?, ?)", cells).lastrowid
+
+    def revise_turn(self, number: int, turn: Turn) -> None:
+        """Add what was learned after the reply went out. Text that has been erased meanwhile does not come back."""
+        cells = (_json(turn.report), self._texts(turn), number)
+        change = "report = json_patch(report, ?), candidates = iif(candidates IS NULL, NULL, ?)"
+        with self._writing() as database:
+            database.execute(f"UPDATE turns SET {change} WHERE id = ?", cells)
 
     def set_outcome(
         self,
@@ -82,37 +164,111 @@ class Store:
         history: Sequence[Message] = (),
         measures: Mapping[str, float] | None = None,
     ) -> bool:
-        """Set what is given, and add what `history` has after the last reply. False if the conversation is unknown."""
+        """Set what is given, and add what `history` has after the last reply. Return False for an unknown name."""
+        history = self._redacted(history)
         change = "outcome = coalesce(?, outcome), measures = json_patch(measures, ?)"
         with self._writing() as database:
-            row = (outcome, orjson.dumps(measures or {}).decode(), name)
+            row = (outcome, _json(measures or {}), name)
             known = database.execute(f"UPDATE conversations SET {change} WHERE id = ?", row).rowcount
             if known and history:
-                _continue(database, name, history, [])
+                self._continue(database, name, history, [])
         return bool(known)
+
+    def delete(self, *names: str) -> list[str]:
+        """Erase conversations with their turns and branches, and return the names of those that there were."""
+        found = [name for name in names if self._erase(_WITH_BRANCHES, {"id": name})]
+        self.compact()
+        return found
+
+    def delete_older_than(self, days: float) -> int:
+        """Erase the conversations in which nothing has been said for so long, and return their number."""
+        count = self._erase("updated < :time", {"time": time.time() - days * 86_400})
+        self.compact()
+        return count
+
+    def compact(self) -> None:
+        """Rewrite the file if text has been erased, as SQLite leaves stray copies of rows that it once moved."""
+        if self._may_hold_traces:
+            with _named(self.path), _connect(self.path) as database:
+                database.execute("VACUUM")
+            self._may_hold_traces = False
+
+    def _erase(self, condition: str, values: Record) -> int:
+        with self._writing() as database:
+            chosen = f"SELECT id FROM conversations WHERE {condition}"
+            database.execute(f"DELETE FROM turns WHERE conversation IN ({chosen})", values)
+            count = database.execute(f"DELETE FROM conversations WHERE {condition}", values).rowcount
+        self._may_hold_traces |= count > 0
+        return count
+
+    def _continue(
+        self, database: sqlite3.Connection, name: str, history: Sequence[Message], replies: list[Message]
+    ) -> list[Message]:
+        """Bring a conversation up to date with the client's history, and return its messages."""
+        (stored,) = database.execute("SELECT messages FROM conversations WHERE id = ?", (name,)).fetchone()
+        known = parse_messages(orjson.loads(stored))
+        messages = continued(known, history)
+        if messages[: len(known)] != known:
+            changes = {known[index]: new for index, new in redactions(known, history).items()}
+            if len(messages) < len(known) and not replies:  # feedback may come with a history that lacks the last reply
+                messages = [changes.get(message, message) for message in known]
+            elif len(messages) < len(known) and messages + replies != known:
+                _set_aside_if_rated(database, name)
+            _erase_replaced(database, name, known, messages, changes)
+            self._may_hold_traces = True
+        messages += replies
+        text = _json([to_openai(message) for message in messages])
+        check_dialogue(len(messages), len(text))
+        database.execute("UPDATE conversations SET messages = ?, updated = ? WHERE id = ?", (text, time.time(), name))
+        return messages
+
+    def _find(self, condition: str, value: str) -> list[Match]:
+        query = f"SELECT id, arm FROM conversations WHERE {condition} ORDER BY updated DESC LIMIT 16"
+        with _named(self.path), _connect(self.path) as database:
+            return [Match(*row) for row in database.execute(query, (value,))]
+
+    def _texts(self, turn: Turn) -> str:
+        return _json([candidate.text for candidate in self._redacted(turn.candidates)])
+
+    def _redacted(self, messages: Sequence[Message]) -> list[Message]:
+        try:
+            return [redact_message(message, self._redact) for message in messages]
+        except Exception as error:  # its message may quote the very text that it should have removed
+            raise PairError(f"The redaction function failed with {type(error).__name__}. Nothing was stored.") from None
 
     @contextmanager
     def _writing(self) -> Iterator[sqlite3.Connection]:
         with _named(self.path), _connect(self.path) as database:
+            database.execute("PRAGMA secure_delete = ON")  # what is deleted or replaced is overwritten with zeros
             database.execute("BEGIN IMMEDIATE")
             yield database
             database.execute("COMMIT")
 
 
 def read_recorded(path: str | Path) -> Iterator[Recorded]:
-    """Every conversation of a store, oldest first. A server may be writing to it meanwhile."""
+    """Yield every conversation of a store, oldest first. A server may be writing to it meanwhile."""
     with _named(path):
         for row in rows_of(Path(path).expanduser()):
             dialogue = Dialogue(row["id"], tuple(parse_messages(row["messages"])), row["outcome"])
             yield Recorded(dialogue, row["arm"], row["holdout"], row["started"], orjson.loads(row["measures"]))
 
 
-def rows_of(path: Path) -> Iterator[sqlite3.Row]:
-    """The table's rows as they are. Errors do not name the file."""
+def read_turns(path: str | Path) -> Iterator[RecordedTurn]:
+    """Yield every recorded turn of a store, oldest first."""
+    with _named(path):
+        for row in rows_of(Path(path).expanduser(), "turns"):
+            report, candidates = orjson.loads(row["report"]), orjson.loads(row["candidates"] or "null")
+            yield RecordedTurn(row["conversation"], row["position"], row["time"], report, candidates)
+
+
+def rows_of(path: Path, table: Literal["conversations", "turns"] = "conversations") -> Iterator[sqlite3.Row]:
+    """Yield a table's rows as they are, and none if the file predates the table. Errors do not name the file."""
     with _connect(path) as database:
-        _check_format(database)
+        _format_of(database)
+        if not database.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (table,)).fetchone():
+            return
         database.row_factory, last = sqlite3.Row, 0
-        query = "SELECT rowid, * FROM conversations WHERE rowid > ? ORDER BY rowid LIMIT ?"
+        query = f"SELECT rowid AS rowid, * FROM {table} WHERE rowid > ? ORDER BY rowid LIMIT ?"
         while page := database.execute(query, (last, _PAGE)).fetchall():
             last = page[-1]["rowid"]
             yield from page
@@ -127,26 +283,42 @@ def is_store(path: Path) -> bool:
     return head.startswith(SQLITE) and head[68:] == _APPLICATION
 
 
-def _continue(database: sqlite3.Connection, name: str, history: Sequence[Message], replies: list[Message]) -> None:
-    (stored,) = database.execute("SELECT messages FROM conversations WHERE id = ?", (name,)).fetchone()
-    known = parse_messages(orjson.loads(stored))
-    messages = continued(known, history)
-    if len(messages) < len(known):
-        if not replies:  # feedback may come with a history that lacks the last reply
-            return
-        if messages + replies != known:
-            _set_aside_if_rated(database, name)
-    text = orjson.dumps([to_openai(message) for message in messages + replies]).decode()
-    check_dialogue(len(messages) + len(replies), len(text))
-    database.execute("UPDATE conversations SET messages = ? WHERE id = ?", (text, name))
+def _erase_replaced(
+    database: sqlite3.Connection,
+    name: str,
+    known: list[Message],
+    messages: list[Message],
+    changes: dict[Message, Message],
+) -> None:
+    """Remove other copies of the text that the client has replaced: in candidates, which may quote it, and branches."""
+    replaced = [index for index, (old, new) in enumerate(zip(known, messages, strict=False)) if old != new]
+    if replaced:
+        query = "UPDATE turns SET candidates = NULL WHERE conversation = ? AND position >= ?"
+        database.execute(query, (name, replaced[0]))
+    if changes:
+        rows = database.execute(f"SELECT id, messages FROM conversations WHERE {_WITH_BRANCHES}", {"id": name})
+        for branch, stored in rows.fetchall():
+            redacted = [to_openai(changes.get(message, message)) for message in parse_messages(orjson.loads(stored))]
+            database.execute("UPDATE conversations SET messages = ? WHERE id = ?", (_json(redacted), branch))
 
 
 def _set_aside_if_rated(database: sqlite3.Connection, name: str) -> None:
     """An outcome belongs to the replies that earned it, and not to those that replace them."""
     rated = "id = ? AND (outcome NOT NULL OR measures != '{}')"
-    copy = "id || '~' || lower(hex(randomblob(4))), arm, holdout, started, outcome, measures, messages"
+    copy = "id || '~' || lower(hex(randomblob(4))), arm, holdout, started, outcome, measures, messages, updated, NULL"
     database.execute(f"INSERT INTO conversations SELECT {copy} FROM conversations WHERE {rated}", (name,))
     database.execute("UPDATE conversations SET outcome = NULL, measures = '{}' WHERE id = ?", (name,))
+
+
+def _rename(database: sqlite3.Connection, old: str, new: str) -> None:
+    """Rename a conversation, unless it has feedback. Its answers' ids go, as they may have reached another user."""
+    unrated = "id = ? AND outcome IS NULL AND measures = '{}'"
+    if database.execute(f"UPDATE OR IGNORE conversations SET id = ? WHERE {unrated}", (new, old)).rowcount:
+        database.execute("UPDATE turns SET conversation = ?, reply_id = NULL WHERE conversation = ?", (new, old))
+
+
+def _json(value: object) -> str:
+    return orjson.dumps(value).decode()
 
 
 @contextmanager
@@ -167,8 +339,9 @@ def _named(path: str | Path) -> Iterator[None]:
         raise PairError(f"Cannot use {path} as a store of conversations: {error}.") from None
 
 
-def _check_format(database: sqlite3.Connection) -> None:
+def _format_of(database: sqlite3.Connection) -> int:
     if database.execute("PRAGMA application_id").fetchone()[0] != int.from_bytes(_APPLICATION):
         raise PairError("it is a database that pair_agent did not record. To read its logs, export the table as CSV")
     if (version := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT_VERSION:
         raise PairError(f"it has store format {version}. Upgrade pair_agent to open it")
+    return version

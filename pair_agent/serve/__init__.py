@@ -1,1 +1,1 @@
-"""The HTTP API and the Gradio pages."""
+"""The HTTP API of `pair serve`: reranking, the proxy, and recording."""

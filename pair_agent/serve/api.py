@@ -1,78 +1,197 @@
-"""`pair serve`: the routes, and how their errors reach a client."""
+"""The routes of `pair serve`, and how their errors reach a client."""
 
+import asyncio
+import signal
 import sys
-from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from pair_agent.agent.remote import UpstreamError
+from pair_agent.agent.choice import checked_rule
+from pair_agent.agent.upstream import UpstreamError
+from pair_agent.envs.imports import import_object
 from pair_agent.errors import PairError
-from pair_agent.rerank.reranker import Reranker
-from pair_agent.serve.admission import Bodies
-from pair_agent.serve.answers import RefusalError, answer, log, log_failure
 from pair_agent.serve.config import KEY_VARIABLE, ServeConfig
-from pair_agent.serve.experiment import Experiment
+from pair_agent.serve.conversations import Conversations, as_name
+from pair_agent.serve.feedback import Feedback
+from pair_agent.serve.forward import answer_headers
 from pair_agent.serve.guard import Guard
+from pair_agent.serve.limits import BodyReader
+from pair_agent.serve.metrics import Metrics
+from pair_agent.serve.protocols import PROTOCOLS
+from pair_agent.serve.protocols.base import Protocol
 from pair_agent.serve.proxy import Proxy
-from pair_agent.serve.reranking import Reranking
-from pair_agent.serve.scorer import Scorer
+from pair_agent.serve.recorder import Recorder
+from pair_agent.serve.wire import HttpError, json_response, log, log_failure
+
+if TYPE_CHECKING:  # a proxy that only records has no need of torch
+    from pair_agent.rerank.reranker import Reranker
+    from pair_agent.serve.scorer import Scorer
 
 Handler = Callable[[Request], Awaitable[Response]]
 
-COUNTERS = (
-    *("requests", "refused", "busy", "errors", "scored", "batches", "held_out", "outcomes"),
-    *("changed", "all_equal", "fallbacks", "scoring_failures", "upstream_failures", "store_failures"),
-)
 
+def build_api(
+    reranker: "Reranker | None", config: ServeConfig, key: str | None = None, source: str | Path | None = None
+) -> ASGIApp:
+    """Build the ASGI application. Clients must send the `key`, if there is one. A reload opens `source` again."""
+    server = _Server(reranker, config, key, source)
+    app = FastAPI(openapi_url=None, redirect_slashes=False, lifespan=server.lifespan)
 
-def build_api(reranker: Reranker, config: ServeConfig, key: str | None = None) -> ASGIApp:
-    """The API as an ASGI application. With a `key`, clients must send it as a bearer token."""
-    # PyTorch lets go of the interpreter at every operation. Behind a large request's Python code, it would wait the
-    # default 5 ms to get it back, hundreds of times a request.
-    sys.setswitchinterval(min(sys.getswitchinterval(), 0.0002))
-    counts = Counter(dict.fromkeys(COUNTERS, 0))
-    bodies = Bodies(config.max_megabytes, config.max_queue // 2)
-    scorer, experiment = Scorer(reranker, config.max_queue, counts), Experiment(config, bodies, counts)
-    proxy = Proxy(config, bool(key), bodies, scorer, experiment, counts) if config.upstream else None
+    def route(path: str, handler: Handler, *methods: str) -> None:
+        app.add_route(path, server.with_errors(handler), list(methods))
 
-    async def health(request: Request) -> Response:
-        return answer({"status": "ok"} | ({**counts, "waiting": scorer.waiting} if request.scope["trusted"] else {}))
-
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
-    rerank = _answering(Reranking(bodies, scorer, experiment, config.max_candidates).rerank, counts)
+    for protocol in PROTOCOLS:
+        route(f"/v1{protocol.path}", partial(server.reply, protocol), "POST")
     for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
-        app.add_route(path, rerank, ["POST"])
-    app.add_route("/v1/chat/completions", _answering(proxy.complete if proxy else _no_proxy, counts), ["POST"])
-    app.add_route("/v1/models", _answering(proxy.models if proxy else _no_proxy, counts), ["GET"])
-    app.add_route("/v1/feedback", _answering(experiment.feedback, counts), ["POST"])
-    app.add_route("/health", health, ["GET"])
+        route(path, server.rerank, "POST")
+    route("/v1/feedback", server.feedback.post, "POST")
+    route("/conversations/{name:path}", server.delete, "DELETE")
+    route("/reload", server.reload, "POST")
+    route("/v1/{rest:path}", server.relay, "GET", "POST", "PUT", "PATCH", "DELETE")
+    app.add_route("/health", server.health, ["GET"])
+    app.add_route("/metrics", server.prometheus, ["GET"])
     return Guard(app, key, KEY_VARIABLE, open_paths=("/health",))
 
 
-async def _no_proxy(_: Request) -> Response:
-    raise RefusalError(404, "There is no language model here. Start the server with --upstream URL.")
+class _Server:
+    def __init__(
+        self, reranker: "Reranker | None", config: ServeConfig, key: str | None, source: str | Path | None
+    ) -> None:
+        self._config, self._metrics = config, Metrics()
+        self._scorer: Scorer | None = None
+        if reranker:
+            self._use(_first_scorer(reranker, config, self._metrics))
+        else:
+            config.check_without_model()
+        self._source = source or getattr(reranker, "folder", "")
+        self._reloading = asyncio.Lock()
 
+        self._bodies = BodyReader(config.max_megabytes, config.max_queue // 2)
+        self._recorder = Recorder(config, self._metrics)
+        # Where no reply is changed, everything is held out, and takes no part in a later A/B test.
+        holdout = config.holdout if reranker and not config.shadow else 1
+        self._conversations = Conversations(holdout, config.seed, self._recorder)
+        parts = (self._bodies, self._conversations, self._recorder, self._metrics)
+        self.feedback = Feedback(*parts)
+        self._proxy = Proxy(config, bool(key), *parts) if config.upstream else None
 
-def _answering(handler: Handler, counts: Counter[str]) -> Handler:
-    async def handle(request: Request) -> Response:
-        counts["requests"] += 1
-        try:
-            return await handler(request)
-        except UpstreamError as error:
+    @asynccontextmanager
+    async def lifespan(self, _: FastAPI) -> AsyncIterator[None]:
+        tasks = [asyncio.create_task(self._recorder.tidy_forever())]
+        with suppress(AttributeError, NotImplementedError, RuntimeError):  # on Windows, or outside the main thread
+            loop = asyncio.get_running_loop()
+            loop.add_signal_handler(signal.SIGHUP, lambda: tasks.append(loop.create_task(self._reload_quietly())))
+        yield
+        for task in tasks:
+            task.cancel()
+        if self._proxy:
+            await self._proxy.close()
+        await self._recorder.finish()
+
+    async def reply(self, protocol: Protocol, http: Request) -> Response:
+        return await self._require_proxy().reply(http, protocol, self._scorer)
+
+    async def relay(self, http: Request) -> Response:
+        return await self._require_proxy().relay(http)
+
+    async def rerank(self, http: Request) -> Response:
+        scorer = self._require_model()
+        from pair_agent.serve.reranking import Reranking
+
+        reranking = Reranking(self._bodies, self._conversations, self._metrics, self._config.max_candidates)
+        return await reranking.rerank(http, scorer)
+
+    async def delete(self, http: Request) -> Response:
+        if self._proxy:
+            self._proxy.responses.forget(as_name(http.path_params["name"]))
+        return await self.feedback.delete(http)
+
+    async def reload(self, _: Request | None = None) -> Response:
+        """Load the model's folder again. The old model serves meanwhile, and goes on serving if that fails."""
+        async with self._reloading:
+            old = self._require_model()
+            try:
+                new = await asyncio.to_thread(old.reloaded, self._source)
+            except (PairError, OSError) as error:
+                raise HttpError(409, f"The old model is still being served. {error}") from None
+            if old.policy.has_vetoes and not new.policy.has_vetoes:
+                raise HttpError(409, "The new model has no vetoes. To serve it without any, restart the server.")
+            self._use(new)
+        self._metrics.counts["reloads"] += 1
+        return json_response({"model": new.version, "changed": new.version != old.version})
+
+    async def health(self, http: Request) -> Response:
+        model = {"model": self._scorer.version} if self._scorer else {}
+        counts = {**self._metrics.counts, "waiting": self._metrics.waiting, **model}
+        return json_response({"status": "ok"} | (counts if http.scope["trusted"] else {}))
+
+    async def prometheus(self, _: Request) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    def with_errors(self, handler: Handler) -> Handler:
+        """Wrap a handler so that each of its errors is counted, and becomes an answer that clients understand."""
+
+        async def handle(http: Request) -> Response:
+            self._metrics.counts["requests"] += 1
+            try:
+                return await handler(http)
+            except Exception as error:
+                count, answer = self._explain(error)
+            self._metrics.counts[count] += 1
+            return answer.response()
+
+        return handle
+
+    def _explain(self, error: Exception) -> tuple[str, HttpError]:
+        if isinstance(error, UpstreamError):
             log.warning("The upstream %s.", error.cause)
-            wait = {"Retry-After": error.retry_after} if error.retry_after and error.retry_after.isascii() else None
-            counter, refusal = "upstream_failures", RefusalError(error.status, str(error), wait)
-        except RefusalError as error:
-            counter, refusal = "busy" if error.status == 503 else "refused", error
-        except (PairError, ClientDisconnect) as error:
-            counter, refusal = "refused", RefusalError(400, f"Bad request: {str(error).removesuffix('.')}.")
-        except Exception as error:
-            log_failure("A request failed", error)
-            counter, refusal = "errors", RefusalError(500, f"The server failed with {type(error).__name__}.")
-        counts[counter] += 1
-        return refusal.response()
+            headers = dict(answer_headers(error.headers))
+            if error.status >= 500 and self._config.retries:  # the client's own retries would multiply ours
+                headers["x-should-retry"] = "false"
+            return "upstream_failures", HttpError(error.status, str(error), headers.items(), **error.fields)
+        if isinstance(error, HttpError):
+            return "busy" if error.status == 503 else "errors" if error.status >= 500 else "refused", error
+        if isinstance(error, ClientDisconnect):
+            return "abandoned", HttpError(400, "The client left.")
+        if isinstance(error, PairError):
+            return "refused", HttpError(400, f"Bad request: {str(error).removesuffix('.')}.")
+        log_failure("A request failed", error)
+        return "errors", HttpError(500, f"The server failed with {type(error).__name__}.")
 
-    return handle
+    async def _reload_quietly(self) -> None:
+        try:
+            await self.reload()
+        except HttpError as error:
+            log.error("%s", error)
+
+    def _use(self, scorer: "Scorer") -> None:
+        self._scorer = scorer
+        self._metrics.model.info({"version": scorer.version})
+
+    def _require_model(self) -> "Scorer":
+        if not self._scorer:
+            raise HttpError(404, "There is no PAIR model here. Start the server with one.")
+        return self._scorer
+
+    def _require_proxy(self) -> Proxy:
+        if not self._proxy:
+            raise HttpError(404, "There is no language model here. Start the server with --upstream URL.")
+        return self._proxy
+
+
+def _first_scorer(reranker: "Reranker", config: ServeConfig, metrics: Metrics) -> "Scorer":
+    from pair_agent.serve.scorer import Scorer
+
+    # PyTorch lets go of the interpreter at every operation. Behind a large request's Python code, it would wait the
+    # default 5 ms to get it back, hundreds of times a request.
+    sys.setswitchinterval(min(sys.getswitchinterval(), 0.0002))
+    rule = checked_rule(import_object(config.veto)) if config.veto else None
+    return Scorer(reranker, config, rule, metrics)

@@ -6,6 +6,7 @@ from typing import Self
 from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from pair_agent.agent.config import AgentConfig, UpstreamConfig
+from pair_agent.errors import PairError
 
 KEY_VARIABLE = "PAIR_API_KEY"
 
@@ -22,9 +23,21 @@ class ServeConfig(AgentConfig, UpstreamConfig):
     temperature: float | None = Field(default=None, gt=0, le=2)
     """Draw the candidates at this temperature, whatever a request says. Held-out conversations keep their own."""
     holdout: float = Field(default=0, ge=0, le=1)
-    """The share of conversations to leave unreranked. Requests then need an X-Conversation-Id header."""
+    """The share of conversations to leave unreranked, as the control arm of an A/B test."""
+    shadow: bool = False
+    """Change no reply. Score a share of turns in the background, to show what would have changed."""
+    shadow_share: float = Field(default=0.1, gt=0, le=1)
+    """The share of turns that --shadow scores. Each costs further samples."""
+    veto: str | None = None
+    """Your own rule, as file.py:function. It gets the messages and a reply, and returns True to rule the reply out."""
     record: Path | None = None
-    """A SQLite file in which to keep conversations and outcomes. Requests then need an X-Conversation-Id header."""
+    """A SQLite file in which to keep conversations and outcomes."""
+    keep_days: PositiveFloat | None = None
+    """Erase a recorded conversation once nothing has been said in it for so many days."""
+    mask_cards: bool = True
+    """Replace payment-card numbers before anything is recorded."""
+    redact: str | None = None
+    """Your own function from a text to what may be recorded of it, as file.py:function."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Which conversations are held out. Servers with equal seeds agree."""
     max_megabytes: PositiveFloat = 8
@@ -35,8 +48,24 @@ class ServeConfig(AgentConfig, UpstreamConfig):
     """The most requests that may wait for scores, for the upstream, or for the store. Large ones get an eighth."""
 
     @model_validator(mode="after")
-    def _check_proxy(self) -> Self:
-        for name in ("llm", "temperature", *AgentConfig.model_fields):
-            if not self.upstream and getattr(self, name) != type(self).model_fields[name].default:
-                raise ValueError(f"--{name.replace('_', '-')} is a setting of the proxy, which needs --upstream")
+    def _check_combinations(self) -> Self:
+        if not self.upstream and (flag := self.first_given("llm", "temperature", "shadow", *AgentConfig.model_fields)):
+            raise ValueError(f"{flag} is a setting of the proxy, which needs --upstream")
+        if not self.record and (flag := self.first_given("keep_days", "redact")):
+            raise ValueError(f"{flag} needs --record")
+        if not self.shadow and self.first_given("shadow_share"):
+            raise ValueError("--shadow-share needs --shadow")
+        if self.shadow and (flag := self.first_given("holdout", "veto", "fallback_reply")):
+            raise ValueError(f"--shadow changes no reply, so it cannot go with {flag}")
         return self
+
+    def check_without_model(self) -> None:
+        if not self.upstream:
+            raise PairError("Name a model to serve, or pass --upstream URL --record FILE to record without one.")
+        if flag := self.first_given("holdout", "shadow", "veto", "temperature", *AgentConfig.model_fields):
+            raise PairError(f"{flag} needs a model. Without one, the proxy only passes requests on and records them.")
+
+    def first_given(self, *names: str) -> str | None:
+        """Return the flag of the first of these settings that is not at its default."""
+        given = (name for name in names if getattr(self, name) != type(self).model_fields[name].default)
+        return next((f"--{name.replace('_', '-')}" for name in given), None)

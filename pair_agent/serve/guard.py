@@ -1,4 +1,4 @@
-"""Who may use a server: whoever has its secret, or without one, programs on this machine. Never another site's page."""
+"""Admit whoever has the server's secret, or without one, programs on this machine. Never admit another site's page."""
 
 import base64
 import binascii
@@ -10,11 +10,14 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from pair_agent.serve.answers import RefusalError
+from pair_agent.serve.wire import HttpError
+
+API_KEY_HEADERS = ("x-api-key", "api-key")
+"""Anthropic's and Azure's clients send their keys in these."""
 
 
 class Guard:
-    """ASGI middleware. The secret comes as a bearer token, or from a browser as the password of any user name.
+    """This ASGI middleware takes the secret as a bearer token, an API key, or a browser's password for any user name.
 
     Requests for `open_paths` pass without it, with `scope["trusted"]` false.
     """
@@ -31,16 +34,16 @@ class Guard:
                 app = refusal.response()
         await app(scope, receive, send)
 
-    def _refusal(self, method: str, headers: Headers) -> RefusalError | None:
+    def _refusal(self, method: str, headers: Headers) -> HttpError | None:
         if _is_cross_site(method, headers):
-            return RefusalError(403, "Requests from another site's page are refused.")
+            return HttpError(403, "Requests from another site's page are refused.")
         if self._secret:
-            if not hmac.compare_digest(_credential(headers), self._secret.encode()):
+            if not any(hmac.compare_digest(given, self._secret.encode()) for given in _credentials(headers)):
                 message = f"The key or password is missing or wrong. It is the server's ${self._variable}."
-                return RefusalError(401, message, {"WWW-Authenticate": 'Basic realm="PAIR", charset="UTF-8"'})
+                return HttpError(401, message, [("WWW-Authenticate", 'Basic realm="PAIR", charset="UTF-8"')])
         # A site can point its own name at 127.0.0.1, and its page then counts as ours. The Host header gives it away.
         elif not is_loopback(_host_name(headers.get("host", "localhost"))):
-            return RefusalError(403, f"To be reached under another name than localhost, set ${self._variable}.")
+            return HttpError(403, f"To be reached under another name than localhost, set ${self._variable}.")
         return None
 
 
@@ -64,9 +67,9 @@ def _is_cross_site(method: str, headers: Headers) -> bool:
     return "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")
 
 
-def _credential(headers: Headers) -> bytes:
-    scheme, _, value = headers.get("authorization", "").encode("latin-1").partition(b" ")
+def _credentials(headers: Headers) -> list[bytes]:
+    scheme, _, token = headers.get("authorization", "").encode("latin-1").partition(b" ")
     if scheme.lower() == b"basic":
         with suppress(binascii.Error):
-            return base64.b64decode(value).partition(b":")[2]
-    return value.strip()
+            token = base64.b64decode(token).partition(b":")[2]
+    return [token.strip(), *(headers.get(name, "").encode("latin-1") for name in API_KEY_HEADERS)]

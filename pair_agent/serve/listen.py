@@ -1,7 +1,10 @@
-"""From an address to a running server."""
+"""Bind an address, and run an application on it."""
 
 import logging
+import math
+import signal
 import socket
+import sys
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -30,15 +33,24 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def server_for(app: ASGIApp) -> uvicorn.Server:
+def server_for(app: ASGIApp, grace_seconds: float = 10) -> uvicorn.Server:
     """There is no access log, as a URL may hold a key. Idle connections outlast those of the usual clients."""
-    settings = {"timeout_keep_alive": 75, "timeout_graceful_shutdown": 10}
-    return uvicorn.Server(uvicorn.Config(app, ws="none", log_config=None, access_log=False, **settings))  # type: ignore[arg-type]
+    config = uvicorn.Config(
+        app,
+        ws="none",
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=math.ceil(grace_seconds),
+    )
+    return uvicorn.Server(config)
 
 
-def run(app: ASGIApp, listener: socket.socket, title: str) -> None:
-    """Serve until interrupted."""
+def run(app: ASGIApp, listener: socket.socket, title: str, grace_seconds: float = 10) -> None:
+    """Serve until interrupted. Requests that are under way then get `grace_seconds` to finish."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    # Uvicorn raises the signal again once it has stopped. For a server, that was a clean end.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     listener.listen()
     print(f"{title}: {url_of(listener)}", flush=True)
-    server_for(app).run([listener])
+    server_for(app, grace_seconds).run([listener])

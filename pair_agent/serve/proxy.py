@@ -1,35 +1,44 @@
-"""`/v1/chat/completions`: the upstream's best of N, in place of its first."""
+"""The proxy. A turn is either ranked, which sends the best of several samples, or passed through as it streams."""
 
-from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+import asyncio
+import itertools
+import math
+import random
+import time
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, Field
-from starlette.requests import Request as HttpRequest
+import httpx2
+from starlette.requests import Request
 from starlette.responses import Response
 
-from pair_agent.agent.choice import Choice, choose, distinct, ranking
-from pair_agent.agent.config import MAX_SAMPLES
-from pair_agent.agent.generator import Draw
-from pair_agent.dialogue import Message
-from pair_agent.errors import PairError
-from pair_agent.logs.messages import parse_messages
+from pair_agent.agent.choice import Policy, Selection
+from pair_agent.agent.config import AgentConfig
+from pair_agent.agent.generator import total_usage, with_seed_offset
+from pair_agent.agent.samples import read_sample
+from pair_agent.agent.stopping import samples_wanted
+from pair_agent.agent.upstream import Answer, Budget, Limits, Sampler, UpstreamError
 from pair_agent.logs.records import Record
-from pair_agent.rerank.reranker import Request
-from pair_agent.serve.admission import Bodies, Places, Workers, fields_of
-from pair_agent.serve.answers import answer, log, log_failure, to_wire
+from pair_agent.logs.store import Store, Turn
 from pair_agent.serve.config import ServeConfig
-from pair_agent.serve.experiment import Experiment
-from pair_agent.serve.scorer import Scorer
+from pair_agent.serve.conversations import Conversations, as_name, given_name, opts_out
+from pair_agent.serve.exchange import Exchange, ResponseCache, chosen_answer, cost_of, describe_choice
+from pair_agent.serve.forward import PassedThrough, Upstream, answer_headers, chunks_of, events_of, write_event
+from pair_agent.serve.limits import BodyReader, QueueLimit
+from pair_agent.serve.metrics import Metrics
+from pair_agent.serve.protocols import PROTOCOLS
+from pair_agent.serve.protocols.base import Protocol, record
+from pair_agent.serve.protocols.chat import wants_usage
+from pair_agent.serve.protocols.responses import Responses
+from pair_agent.serve.recorder import Recorder
+from pair_agent.serve.wire import HttpError, all_vetoed, busy, log, log_failure, while_connected
 
+if TYPE_CHECKING:  # a proxy that only records has no need of torch
+    from pair_agent.serve.scorer import Scorer
 
-class ChatBody(BaseModel):
-    """The fields that concern the proxy. All others go to the upstream as they came."""
-
-    messages: list[Any] = Field(min_length=1)
-    n: int | None = Field(default=None, ge=1, le=MAX_SAMPLES)
-    stream: bool | None = None
-    stream_options: dict[str, Any] | None = None
+_SHADOW_TURNS = 16
+"""The most turns that are scored in the background at once. Further ones are left out."""
 
 
 class Proxy:
@@ -37,107 +46,246 @@ class Proxy:
         self,
         config: ServeConfig,
         has_key: bool,
-        bodies: Bodies,
-        scorer: Scorer,
-        experiment: Experiment,
-        counts: Counter[str],
+        bodies: BodyReader,
+        conversations: Conversations,
+        recorder: Recorder,
+        metrics: Metrics,
     ) -> None:
-        self._config, self._bodies, self._scorer, self._experiment = config, bodies, scorer, experiment
-        self._counts = counts
-        self._upstream = config.remote()
-        self._passes_keys = not has_key and not self._upstream.has_key
-        self._workers = Workers(config.max_queue, Places(config.max_queue, "requests are waiting for the upstream"))
+        self._config, self._bodies, self._conversations = config, bodies, conversations
+        self._recorder, self._metrics = recorder, metrics
+        self._upstream = Upstream(config, has_key)
+        self._limits = Limits(config.timeout, config.retries, config.straggler_seconds)
+        self._queue = QueueLimit(config.max_queue, "requests are waiting for the upstream")
+        self._one_choice: dict[str, float] = {}
+        self._shadows: set[asyncio.Task[None]] = set()
+        self._random = random.Random(config.seed)
+        self.responses = ResponseCache()
 
-    async def models(self, http: HttpRequest) -> Response:
-        return answer(await self._workers.run(self._upstream.models, self._key(http)))
+    async def reply(self, http: Request, protocol: Protocol, scorer: "Scorer | None") -> Response:
+        """Answer one turn of a conversation."""
+        started = time.monotonic()
+        exchange = await self._bodies.read(
+            http, lambda body: Exchange.read(http, protocol, body, self.responses, started)
+        )
+        may_rank = not opts_out(http.headers, "X-Pair-Rank")
+        if exchange.previous and not given_name(http.headers, exchange.body):
+            exchange.conversation = await self._conversations.named(exchange.previous.conversation)
+        else:
+            exchange.conversation = await self._conversations.identify(
+                http.headers, exchange.body, exchange.history or []
+            )
+        if self._config.llm:
+            exchange.body["model"] = self._config.llm
 
-    async def complete(self, http: HttpRequest) -> Response:
-        fields, body, history = await self._bodies.read(http, _read)
-        conversation = await self._experiment.conversation(http)
-        config, wanted = self._config, body.n or 1
-        reranked = conversation.arm == "reranked" and not isinstance(history, PairError)
-        if config.llm:
-            fields["model"] = config.llm
-        if config.temperature and reranked:
-            fields["temperature"] = config.temperature
-        n = max(config.n, wanted) if reranked else wanted
-        draw = await self._workers.run(self._upstream.complete, fields, n, self._key(http))
+        if scorer is None:
+            mode = "recorded"
+        elif exchange.obstacle:
+            mode = "unranked"
+        elif not may_rank:
+            mode = "opted_out"
+        elif self._config.shadow:
+            mode = "shadow"
+        else:
+            mode = exchange.conversation.arm
+        self._metrics.counts.update(held_out=mode == "held_out", unranked=mode == "unranked")
 
-        choices, report = draw.completion["choices"][:wanted], {"arm": conversation.arm, "reranked": False}
+        if scorer and (mode == "reranked" or (scorer.policy.has_vetoes and not self._config.shadow)):
+            return await while_connected(http.receive, self._rank(exchange, mode, scorer))
+        return await while_connected(http.receive, self._pass_through(exchange, mode, scorer))
+
+    async def relay(self, http: Request) -> Response:
+        """Pass any other route below /v1 on, untouched and unrecorded."""
+        segments = http.scope["path"].lower().replace("\\", "/").split("/")
+        route = "/" + "/".join(filter(None, segments[2:]))
+        is_reply = http.method == "POST" and any(route == protocol.path for protocol in PROTOCOLS)
+        if is_reply or {".", ".."} & set(segments):  # such a spelling would get round the vetoes, or out of /v1
+            raise HttpError(404, "There is no such route. Check its spelling.")
+        async with AsyncExitStack() as resources:
+            resources.enter_context(self._queue.hold())
+            response = await self._upstream.relay(http)
+            resources.push_async_callback(response.aclose)
+            headers = answer_headers(response.headers, keeps_type=True)
+            return PassedThrough(chunks_of(response), response.status_code, headers, resources.pop_all())
+
+    async def close(self) -> None:
+        for task in self._shadows:
+            task.cancel()
+        await asyncio.gather(*self._shadows, return_exceptions=True)
+        await self._upstream.close()
+
+    async def _rank(self, exchange: Exchange, mode: str, scorer: "Scorer") -> Response:
+        """Draw, choose and answer. With vetoes the other modes come here too, and send their first allowed sample."""
+        policy = scorer.policy if mode == "reranked" else _vetoes_only(scorer.policy)
+        selection = Selection(policy, exchange.history or [], exchange.chat)
+        sampler = self._sampler(exchange, is_ranked=mode == "reranked")
+        if mode != "unranked":
+            with self._queue.hold():
+                await self._draw(exchange, selection, sampler, scorer)
+        choice = selection.choose(total_usage(answer.body.get("usage") for answer in sampler.answers))
+
+        summary = exchange.summary(mode) | describe_choice(choice) | {"model": scorer.version}
+        summary["reranked"] = mode == "reranked" and choice.reason != "unchecked"
+        self._metrics.counts.update(changed=choice.chosen != 0, fallbacks=bool(choice.fallback))
+        if choice.chosen is None and not choice.text:
+            self._metrics.observe_cost(mode, cost_of(sampler.answers))
+            if mode == "unranked":
+                raise HttpError(400, f"The vetoes cannot check a reply to this request: {exchange.obstacle}.")
+            raise busy("The replies could not be checked. Try again.") if choice.reason == "unchecked" else all_vetoed()
+
+        answer = chosen_answer(exchange, sampler.answers, choice)
+        report = summary | cost_of(sampler.answers) | exchange.times()
+        await self._finish_turn(exchange, answer, report, selection)
+        return exchange.respond(answer.body, summary, answer_headers(answer.headers))
+
+    async def _draw(self, exchange: Exchange, selection: Selection, sampler: Sampler, scorer: "Scorer") -> None:
+        """Draw and score samples in rounds, until they leave no doubt."""
+        asked = len(selection.samples)
+        count = max(samples_wanted(selection, asked), exchange.wanted - asked)
+        while count > 0 and not sampler.is_exhausted:
+            choices = await sampler.draw(count)
+            asked += max(count, len(choices))
+            if not await self._score(selection, choices, scorer):
+                return
+            count = samples_wanted(selection, asked)
+        if len(selection.samples) > 1 and len(selection.actions) == 1:
+            self._metrics.counts["all_equal"] += 1
+            if self._metrics.counts["all_equal"] in (1, 100):
+                log.warning("All samples were equal. If they always are, see --temperature.")
+
+    async def _score(self, selection: Selection, choices: list[Record], scorer: "Scorer") -> bool:
+        """Add samples and score them. If that fails, the choice is made without scores, and vetoes fail closed."""
+        await asyncio.to_thread(selection.add, choices)  # it runs the user's rule, which may be slow
         try:
-            if isinstance(history, PairError):
-                raise history
-            if reranked:
-                choice = await self._choose(history, draw)
-                choices, report = _ranked(draw, choice)[:wanted], report | _report(choice)
+            # With vetoes there is no way round the queue. The limit on the upstream's requests keeps it bounded.
+            selection.set_details(
+                await scorer.details(selection.history, selection.actions, selection.policy.has_vetoes)
+            )
         except Exception as error:
-            self._counts["scoring_failures"] += 1
-            log_failure("Scoring failed, so the first candidate went out", error)
-        completion = draw.completion | {"choices": [c | {"index": i} for i, c in enumerate(choices)], "pair": report}
+            self._metrics.counts["scoring_failures"] += 1
+            log_failure("Scoring failed", error)
+            return False
+        return True
+
+    def _sampler(self, exchange: Exchange, is_ranked: bool, seed_offset: int = 0) -> Sampler:
+        temperature = {"temperature": self._config.temperature} if self._config.temperature and is_ranked else {}
+        numbers = itertools.count(seed_offset)
+
+        def post(body: Record) -> Coroutine[Any, Any, Answer]:
+            return self._upstream.post(exchange.http, exchange.protocol, body, is_repeat=next(numbers) > 0)
+
+        def is_sound(choice: Record) -> bool:
+            return not read_sample(choice, exchange.chat).defect
+
+        body = with_seed_offset(exchange.body | temperature, seed_offset)
+        return Sampler(post, body, self._limits, is_sound, self._one_choice if exchange.protocol.has_n else None)
+
+    async def _pass_through(self, exchange: Exchange, mode: str, scorer: "Scorer | None") -> Response:
+        """Send the client's own request, and its answer back without delay."""
+        summary, budget = exchange.summary(mode), Budget(self._limits)
+
+        async def finish(answer: Answer, first_token: float | None = None) -> None:
+            number = await self._finish_turn(
+                exchange, answer, summary | cost_of([answer]) | exchange.times(first_token)
+            )
+            is_drawn = mode == "shadow" and self._random.random() < self._config.shadow_share
+            if scorer and is_drawn and len(self._shadows) < _SHADOW_TURNS:
+                task = asyncio.create_task(self._shadow(exchange, answer, scorer, number))
+                self._shadows.add(task)
+                task.add_done_callback(self._shadows.discard)
+
+        async with AsyncExitStack() as resources:
+            resources.enter_context(self._queue.hold())
+            if exchange.body.get("stream"):
+                response = await self._open_stream(exchange, budget)
+                resources.push_async_callback(response.aclose)
+                if "json" not in response.headers.get("content-type", ""):
+                    headers = [*answer_headers(response.headers, keeps_type=True), *exchange.conversation.headers]
+                    return PassedThrough(
+                        self._events(exchange, response, summary, finish), 200, headers, resources.pop_all()
+                    )
+                answer = await self._upstream.finished(exchange.http, exchange.protocol, response)  # it does not stream
+            else:
+                answer = await budget.call(lambda: self._upstream.post(exchange.http, exchange.protocol, exchange.body))
+        await finish(answer)
+        return exchange.respond(answer.body, summary, answer_headers(answer.headers))
+
+    async def _open_stream(self, exchange: Exchange, budget: Budget) -> httpx2.Response:
+        """Open a stream. An A/B test needs its tokens, which a chat stream reports only if it is asked to."""
+        body = exchange.body
+        if self._config.holdout and self._config.record and exchange.protocol.has_n and not wants_usage(body):
+            counted = body | {"stream_options": record(body.get("stream_options")) | {"include_usage": True}}
+            try:
+                return await budget.call(lambda: self._upstream.open(exchange.http, counted))
+            except UpstreamError as error:
+                if error.status not in (400, 422):
+                    raise
+        return await budget.call(lambda: self._upstream.open(exchange.http, body))
+
+    async def _events(
+        self, exchange: Exchange, response: httpx2.Response, summary: Record, finish: Any
+    ) -> AsyncIterator[bytes]:
+        """Pass events on. Only the last waits for the store, so that a reply that arrived whole is on disk."""
+        protocol, last, first_token = exchange.protocol, b"", None
+        events: list[Record] = []
         try:
-            if not isinstance(history, PairError):
-                await self._experiment.record(http, conversation, history, next(iter(distinct(Draw(completion)))))
-        except PairError as error:
-            log_failure("A reply could not be read, and was not recorded", error)
+            async for raw, event in events_of(response):
+                if event is not None:
+                    events.append(event)
+                    first_token = first_token or (time.monotonic() if protocol.has_output(event) else None)
+                if protocol.is_last(event) if event is not None else b"[DONE]" in raw:
+                    last = raw
+                    break
+                if event and event.get("choices") == [] and event.get("usage") and not wants_usage(exchange.body):
+                    continue  # only we asked for it
+                yield write_event(event | {"pair": summary}) if event is not None and len(events) == 1 else raw
+        except UpstreamError as error:
+            self._metrics.counts["upstream_failures"] += 1
+            log.warning("A stream broke off: the upstream %s.", error.cause)
+            yield write_event(HttpError(error.status, f"The stream broke off. {error}").body())
+            return
+        try:
+            body = protocol.assemble(events)
+            await finish(Answer(body, protocol.chat_choices(body), {}), first_token)
+        except (KeyError, TypeError, AttributeError) as error:
+            log_failure("A stream could not be read, and was not recorded", error)
+        yield last
 
-        headers = {"X-Pair-Arm": conversation.arm} | ({"X-Pair-Hand-Off": "true"} if report.get("hand_off") else {})
-        if not body.stream:
-            return answer(completion, headers)
-        chunks = _chunks(completion, bool((body.stream_options or {}).get("include_usage")))
-        events = "".join(f"data: {to_wire(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
-        return Response(events, headers=headers | {"Cache-Control": "no-cache"}, media_type="text/event-stream")
+    async def _shadow(self, exchange: Exchange, sent: Answer, scorer: "Scorer", number: int | None) -> None:
+        """Rank a turn whose first sample has already gone out, and record what would have been sent."""
+        selection = Selection(scorer.policy, exchange.history or [], exchange.chat)
+        sampler = self._sampler(exchange, is_ranked=True, seed_offset=1)
+        if not sent.choices or not await self._score(selection, sent.choices[:1], scorer):
+            return
+        try:
+            await self._draw(exchange, selection, sampler, scorer)
+        except UpstreamError as error:
+            log.warning("A turn was not scored in the background: the upstream %s.", error.cause)
+            return
+        choice, cost = selection.choose(), cost_of(sampler.answers)
+        if number is not None:
+            report = describe_choice(choice) | {"model": scorer.version, "shadow_cost": cost}
+            await self._recorder.try_to_write(Store.revise_turn, number, Turn(report, selection.actions))
+        self._metrics.observe_cost("background", cost)
+        self._metrics.counts.update(shadowed=1, shadow_changed=choice.chosen != 0)
 
-    async def _choose(self, history: list[Message], draw: Draw) -> Choice:
-        groups = distinct(draw)
-        choice = choose(draw, groups, await self._scorer.details(Request(history, list(groups))), self._config)
-        self._counts.update(changed=choice.chosen != 0, fallbacks=bool(choice.fallback), all_equal=len(groups) == 1)
-        if len(groups) == 1 and self._counts["all_equal"] in (1, 100) and self._config.n > 1:
-            log.warning("All samples were equal. If they always are, the upstream is not sampling: see --temperature.")
-        return choice
-
-    def _key(self, http: HttpRequest) -> str | None:
-        """Where the server has no key of either kind, a client's key is meant for the upstream."""
-        scheme, _, key = http.headers.get("authorization", "").partition(" ")
-        return key if self._passes_keys and scheme.lower() == "bearer" and key.isascii() else None
-
-
-def _read(fields: Record) -> tuple[Record, ChatBody, list[Message] | PairError]:
-    """Messages that PAIR cannot read may still suit the upstream."""
-    body = fields_of(fields, ChatBody)
-    try:
-        return fields, body, parse_messages(body.messages)
-    except PairError as error:
-        return fields, body, error
-
-
-def _ranked(draw: Draw, choice: Choice) -> list[Record]:
-    """The upstream's choices: the one to send, the other candidates from best to worst, and then their duplicates."""
-    order = sorted(ranking(choice.candidates), key=lambda index: index != choice.chosen)
-    groups = [choice.candidates[index].samples for index in order]
-    samples = [group[0] for group in groups] + [sample for group in groups for sample in group[1:]]
-    fixed = [{"message": choice.message, "finish_reason": "stop"}] if choice.chosen is None else []
-    return fixed + [draw.completion["choices"][sample] for sample in samples]
+    async def _finish_turn(
+        self, exchange: Exchange, answer: Answer, report: Record, selection: Selection | None = None
+    ) -> int | None:
+        """Count and record a turn, and return its number in the store."""
+        self._metrics.observe_turn(report)
+        if exchange.history is None or not answer.choices:
+            return None
+        sample, reply_id = read_sample(answer.choices[0], {}), as_name(answer.body.get("id")) or None
+        if reply_id and isinstance(exchange.protocol, Responses) and not exchange.obstacle:
+            self.responses.add(reply_id, exchange.conversation.name, exchange.history, sample.message)
+        stored = {name: value for name, value in report.items() if name != "conversation_id"}
+        turn = Turn(stored, selection.actions if selection else (), reply_id)
+        return await self._conversations.record(
+            exchange.http.headers, exchange.conversation, exchange.history, sample.action, turn
+        )
 
 
-def _report(choice: Choice) -> Record:
-    """It has no candidate's text: a client may pass the whole answer on to its user."""
-    report: Record = {"reranked": True, "hand_off": choice.hand_off, "chosen": choice.chosen}
-    report |= {"fallback": choice.fallback, "details": [candidate.details for candidate in choice.candidates]}
-    return {name: value for name, value in report.items() if value is not None}
-
-
-def _chunks(completion: Record, with_usage: bool) -> Iterator[Record]:
-    """A finished completion as a stream. Nothing can be sent sooner, as the choice needs whole candidates."""
-    head = {name: value for name, value in completion.items() if name not in ("choices", "usage", "pair")}
-    head["object"] = "chat.completion.chunk"
-    for choice in completion["choices"]:
-        delta = {name: value for name, value in choice["message"].items() if value is not None}
-        delta["role"] = "assistant"
-        if delta.get("tool_calls"):
-            delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(delta["tool_calls"])]
-        said = {"index": choice["index"], "delta": delta, "logprobs": choice.get("logprobs"), "finish_reason": None}
-        ended = {"index": choice["index"], "delta": {}, "finish_reason": choice.get("finish_reason") or "stop"}
-        yield head | {"choices": [said]} | ({} if choice["index"] else {"pair": completion["pair"]})
-        yield head | {"choices": [ended]}
-    if with_usage and "usage" in completion:
-        yield head | {"choices": [], "usage": completion["usage"]}
+def _vetoes_only(policy: Policy) -> Policy:
+    """Make a policy for which any allowed sample is good enough, and none is better."""
+    config = AgentConfig(n=policy.config.n, fallback_reply=policy.config.fallback_reply, min_fit=0)
+    return policy._replace(config=config, margin=math.inf, good_enough=-math.inf)

@@ -1,5 +1,6 @@
-"""`/rerank`, in our own form and in Cohere's."""
+"""`/rerank` scores a client's own candidates. It takes our form of request, and Cohere's."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,15 +9,19 @@ from scipy.special import expit
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
+from pair_agent.agent.choice import breaks_rule
 from pair_agent.dialogue import parse_rendered
 from pair_agent.errors import PairError
 from pair_agent.logs.records import Record
+from pair_agent.logs.store import Turn
 from pair_agent.logs.values import clean
 from pair_agent.rerank.reranker import Request
-from pair_agent.serve.admission import Bodies, fields_of
-from pair_agent.serve.answers import RefusalError, answer
-from pair_agent.serve.experiment import Experiment
+from pair_agent.reward.scoring import VETO_COST, Details
+from pair_agent.serve.conversations import Conversations
+from pair_agent.serve.limits import BodyReader, validate
+from pair_agent.serve.metrics import Metrics
 from pair_agent.serve.scorer import Scorer
+from pair_agent.serve.wire import HttpError, all_vetoed, json_response
 
 
 class RerankBody(BaseModel):
@@ -27,40 +32,62 @@ class RerankBody(BaseModel):
     candidates: list[Any] = Field(min_length=1, validation_alias=AliasChoices("candidates", "documents"))
     top_n: PositiveInt | None = None
     return_documents: bool | None = None
+    metadata: Any = None
 
 
 @dataclass
 class Reranking:
-    bodies: Bodies
-    scorer: Scorer
-    experiment: Experiment
+    bodies: BodyReader
+    conversations: Conversations
+    metrics: Metrics
     max_candidates: int
 
-    async def rerank(self, http: HttpRequest) -> Response:
+    async def rerank(self, http: HttpRequest, scorer: Scorer) -> Response:
         body, request = await self.bodies.read(http, self._read)
-        conversation = await self.experiment.conversation(http)
-        result: Record = {"arm": conversation.arm}
-        if conversation.arm == "held_out":  # all tie, so that any client keeps its first candidate
-            scores = [0.0] * len(request.candidates)
+        conversation = await self.conversations.identify(http.headers, {"metadata": body.metadata}, request.messages)
+        is_held_out = conversation.arm == "held_out"
+        self.metrics.counts["held_out"] += is_held_out
+        result = conversation.fields
+        details = await _details(scorer, request) if scorer.policy.has_vetoes or not is_held_out else []
+        if is_held_out:  # all that are allowed tie, so that any client keeps the first of them
+            scores = [-VETO_COST if row.get("vetoed") else 0.0 for row in details] or [0.0] * len(request.candidates)
         else:
-            result["details"] = await self.scorer.details(request)
-            scores = [details.score for details in result["details"]]
+            result["details"] = details
+            scores = [row.score for row in details]
+
         order = sorted(range(len(scores)), key=lambda index: -scores[index])
         results: list[Record] = [{"index": i, "relevance_score": float(expit(scores[i]))} for i in order[: body.top_n]]
         if body.return_documents:
             results = [entry | {"document": {"text": _text(body, request, entry["index"])}} for entry in results]
-        await self.experiment.record(http, conversation, request.messages, request.candidates[order[0]])
-        return answer({"best": order[0], "scores": scores, **result, "results": results})
+        if not await http.is_disconnected():  # a client that has hung up may be turns ahead by now
+            report = {"mode": "rerank", "model": scorer.version, "chosen": order[0], "details": details}
+            turn, best = Turn(report, request.candidates), request.candidates[order[0]]
+            await self.conversations.record(http.headers, conversation, request.messages, best, turn)
+        return json_response({"best": order[0], "scores": scores, **result, "results": results}, conversation.headers)
 
     def _read(self, fields: Record) -> tuple[RerankBody, Request]:
-        body = fields_of(fields, RerankBody)
+        body = validate(fields, RerankBody)
         if len(body.candidates) > self.max_candidates:
             count, limit = len(body.candidates), self.max_candidates
-            raise RefusalError(413, f"There are {count:,} candidates, and the limit is {limit:,} (--max-candidates).")
+            raise HttpError(413, f"There are {count:,} candidates, and the limit is {limit:,} (--max-candidates).")
         if (body.messages is None) == (body.query is None):
             raise PairError('give the conversation either as "messages" or as a "query"')
         turns = [turn._replace(content=clean(turn.content)) for turn in parse_rendered(body.query or "")]
         return body, Request.parse(body.messages or turns, [_unwrapped(document) for document in body.candidates])
+
+
+async def _details(scorer: Scorer, request: Request) -> list[Details]:
+    """Score the candidates, and apply the user's rule. If all are vetoed, none may be called the best."""
+    rows = await scorer.details(*request)
+    if rule := scorer.policy.rule:
+        broken = await asyncio.to_thread(lambda: [breaks_rule(rule, request.messages, c) for c in request.candidates])
+        for row, is_broken in zip(rows, broken, strict=True):
+            if is_broken and not row.get("vetoed"):
+                row["score"] -= VETO_COST
+            row["vetoed"] = is_broken or row.get("vetoed", False)
+    if all(row.get("vetoed") for row in rows):
+        raise all_vetoed()
+    return rows
 
 
 def _unwrapped(document: Any) -> Any:

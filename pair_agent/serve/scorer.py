@@ -1,13 +1,19 @@
-"""Scores for concurrent requests: in batches, and with large ones out of the way of the small."""
+"""Score concurrent requests in batches, keep large ones out of the way of the small, and swap in a new model."""
 
 import asyncio
 import math
-from collections import Counter, deque
+from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+from pair_agent.agent.choice import Policy, VetoRule
+from pair_agent.dialogue import Message
 from pair_agent.rerank.reranker import Request, Reranker
 from pair_agent.reward.scoring import Details
-from pair_agent.serve.admission import Places
+from pair_agent.serve.config import ServeConfig
+from pair_agent.serve.limits import QueueLimit
+from pair_agent.serve.metrics import Metrics
 
 _SMALL_COST, _BATCH_COST = 12_000, 32_000
 _PLACE_COST, _MOST_PLACES = 20_000, 8
@@ -15,41 +21,53 @@ _PLACE_COST, _MOST_PLACES = 20_000, 8
 
 
 class Scorer:
-    def __init__(self, reranker: Reranker, queue: int, counts: Counter[str]) -> None:
-        self._small = _Lane(reranker, Places(queue, "requests are waiting for scores"), counts)
-        # The same model, with a lock and a cache of its own.
-        self._large = _Lane(Reranker(reranker.model), Places(queue, "large requests are waiting"), counts)
+    """One loaded model. A request keeps the scorer that it began with, so a reload never disturbs it."""
 
-    @property
-    def waiting(self) -> int:
-        return self._small.requests + self._large.requests
+    def __init__(self, reranker: Reranker, config: ServeConfig, rule: VetoRule | None, metrics: Metrics) -> None:
+        self.version = reranker.model.fingerprint()
+        self.policy = Policy.of(reranker, config, rule)
+        self._config, self._metrics = config, metrics
+        self._small = _Lane(reranker, QueueLimit(config.max_queue, "requests are waiting for scores"), metrics)
+        # This is the same model, with a lock and a cache of its own.
+        self._large = _Lane(
+            Reranker(reranker.model), QueueLimit(config.max_queue, "large requests are waiting"), metrics
+        )
 
-    async def details(self, request: Request) -> list[Details]:
+    def reloaded(self, source: str | Path) -> "Scorer":
+        """Load a model and try it once, so that the first request meets neither a fault nor a cold start."""
+        reranker = Reranker.load(source, self._config.device)
+        reranker.score([{"role": "user", "content": "Hello"}], ["Hello"])
+        return Scorer(reranker, self._config, self.policy.rule, self._metrics)
+
+    async def details(
+        self, history: Sequence[Message], candidates: Sequence[Message], must_wait: bool = False
+    ) -> list[Details]:
+        """Score candidates. A full queue raises a 503, unless the request `must_wait`."""
+        request = Request(history, candidates)
         cost = _cost(request)
-        return await (self._small if cost <= _SMALL_COST else self._large).details(request, cost)
+        return await (self._small if cost <= _SMALL_COST else self._large).details(request, cost, must_wait)
 
 
 class _Lane:
     """One thread. Whatever arrives while it works makes its next batch, so a lone request waits for nothing."""
 
-    def __init__(self, reranker: Reranker, places: Places, counts: Counter[str]) -> None:
-        self._reranker, self._places, self._counts = reranker, places, counts
-        self.requests = 0
+    def __init__(self, reranker: Reranker, limit: QueueLimit, metrics: Metrics) -> None:
+        self._reranker, self._limit, self._metrics = reranker, limit, metrics
         self._thread = ThreadPoolExecutor(1)
         self._waiting: deque[tuple[Request, int, asyncio.Future[list[Details] | Exception]]] = deque()
         self._draining: asyncio.Task[None] | None = None
 
-    async def details(self, request: Request, cost: int) -> list[Details]:
-        with self._places.several(min(1 + cost // _PLACE_COST, _MOST_PLACES)):
+    async def details(self, request: Request, cost: int, must_wait: bool) -> list[Details]:
+        with self._limit.hold(min(1 + cost // _PLACE_COST, _MOST_PLACES), must_wait):
             future = asyncio.get_running_loop().create_future()
             self._waiting.append((request, cost, future))
             if not self._draining or self._draining.done():
                 self._draining = asyncio.create_task(self._drain())
-            self.requests += 1
+            self._metrics.waiting += 1
             try:
                 result = await future
             finally:
-                self.requests -= 1
+                self._metrics.waiting -= 1
         if isinstance(result, Exception):
             raise result
         return result
@@ -60,17 +78,20 @@ class _Lane:
             futures, spent = [], 0
             while self._waiting and (not requests or spent + self._waiting[0][1] <= _BATCH_COST):
                 request, cost, future = self._waiting.popleft()
-                requests.append(request)
-                futures.append(future)
-                spent += cost
+                if not future.cancelled():  # its client is still there
+                    requests.append(request)
+                    futures.append(future)
+                    spent += cost
+            if not requests:
+                return
             results = await asyncio.get_running_loop().run_in_executor(self._thread, self._score, requests)
-            self._counts.update(batches=1, scored=len(requests))
+            self._metrics.counts.update(batches=1, scored=len(requests))
             for future, result in zip(futures, results, strict=True):
                 if not future.done():
                     future.set_result(result)
 
     def _score(self, requests: list[Request]) -> list[list[Details] | Exception]:
-        """A request that fails takes no other with it."""
+        """Score a batch. A request that fails takes no other with it."""
         try:
             rows = self._reranker.details_many(requests)
             if not all(math.isfinite(details[name]) for row in rows for details in row for name in Details.FIELDS):
@@ -81,6 +102,6 @@ class _Lane:
 
 
 def _cost(request: Request) -> int:
-    """The work at worst, in characters to encode. The encoder reads only a long text's ends, and the overlap all."""
+    """Estimate the work in characters to encode. The encoder reads only a long text's ends, and the overlap all."""
     lengths = [len(message.text) for message in (*request.messages, *request.candidates)]
     return sum(30 + min(length, 1500) + length // 20 for length in lengths)

@@ -9,14 +9,24 @@ import gradio as gr
 from pair_agent.agent.agent import Agent
 from pair_agent.agent.choice import Choice
 from pair_agent.errors import PairError
-from pair_agent.logs.messages import parse_candidate, parse_messages
+from pair_agent.logs.messages import parse_messages
 from pair_agent.logs.records import Record
 from pair_agent.logs.store import Store
 from pair_agent.logs.values import clean
-from pair_agent.ui.config import ChatConfig
+from pair_agent.ui.config import TEMPERATURE, ChatConfig
 from pair_agent.ui.markup import Row, parts, reporting
 
 MAX_CHARACTERS = 4000
+_REASONS = {
+    "only": "There was no other sound candidate.",
+    "first": "No candidate was clearly better than the first.",
+    "commonest": "Most samples agreed on this, and no other was clearly better.",
+    "better": "It scored clearly better than the first or commonest sample.",
+    "all_broken": "Every sample was broken.",
+    "all_poor": "Every candidate was poor.",
+    "all_vetoed": "Every candidate was vetoed.",
+    "unchecked": "The candidates could not be scored.",
+}
 
 
 class Turn(NamedTuple):
@@ -25,7 +35,12 @@ class Turn(NamedTuple):
 
     @property
     def sent(self) -> str:
-        return parse_candidate(self.choice.message).text
+        choice = self.choice
+        return choice.text if choice.chosen is None else choice.candidates[choice.chosen].text
+
+    @property
+    def why(self) -> str:
+        return _REASONS[self.choice.reason]
 
     @property
     def rows(self) -> list[Row]:
@@ -35,7 +50,8 @@ class Turn(NamedTuple):
                 "sent": index == self.choice.chosen,
                 "first sample": index == 0,
                 f"drawn {len(candidate.samples)} times": len(candidate.samples) > 1,
-                "poor": candidate.poor,
+                f"broken: {str(candidate.defect).replace('_', ' ')}": bool(candidate.defect),
+                "poor": candidate.poor and not candidate.defect,
             }
             rows.append(Row(candidate.text, candidate.details, [tag for tag, applies in tags.items() if applies]))
         return rows
@@ -56,7 +72,7 @@ class Chat(NamedTuple):
 
 def chat_tab(agent: Agent, config: ChatConfig, openers: Sequence[str] = (), answers: Sequence[str] = ()) -> None:
     """`openers` are suggested for the first message, and `answers` for the later ones."""
-    state = gr.State(Chat())
+    state, first_temperature = gr.State(Chat()), config.temperature or TEMPERATURE
     with gr.Row():
         with gr.Column():
             conversation = gr.HTML(parts.conversation([]), max_height=430, autoscroll=True, elem_id="conversation")
@@ -70,7 +86,7 @@ def chat_tab(agent: Agent, config: ChatConfig, openers: Sequence[str] = (), answ
                 suggestions += [gr.Button(text, size="sm", min_width=140) for text in answers]
             with gr.Row():
                 n = gr.Slider(1, max(16, config.n), config.n, step=1, label="N replies")
-                temperature = gr.Slider(0.05, 2, config.temperature, step=0.05, label="Temperature")
+                temperature = gr.Slider(0.05, 2, first_temperature, step=0.05, label="Temperature")
             with gr.Row():
                 resolved, unresolved, new = (
                     gr.Button(text, size="md", min_width=110) for text in ("Resolved", "Not resolved", "New chat")
@@ -91,7 +107,8 @@ def chat_tab(agent: Agent, config: ChatConfig, openers: Sequence[str] = (), answ
         if len(text) > MAX_CHARACTERS:
             raise PairError(f"A message may have {MAX_CHARACTERS:,} characters at most.")
         messages = [*chat.messages(config.system), {"role": "user", "content": text}]
-        turn = Turn(text, agent.reply(messages, int(n), temperature=temperature))
+        options = {} if temperature == first_temperature else {"temperature": temperature}
+        turn = Turn(text, agent.reply(messages, int(n), **options))
         return show(Chat(chat.name or f"chat-{uuid.uuid4().hex}", (*chat.turns, turn)))
 
     @reporting

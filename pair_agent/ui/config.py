@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field, PositiveInt
 from pair_agent.agent.config import AgentConfig, GeneratorConfig
 
 PASSWORD_VARIABLE = "PAIR_PASSWORD"
+TEMPERATURE = 0.85
 
 
 class ChatConfig(AgentConfig, GeneratorConfig):
@@ -18,10 +19,12 @@ class ChatConfig(AgentConfig, GeneratorConfig):
     """0 takes any free port."""
     system: str | None = None
     """The system prompt. Without one, the demo model brings a flight desk's, with example turns."""
-    temperature: float = Field(default=0.85, gt=0, le=2)
-    """Where the page's control starts."""
+    always_n: bool = True
+    """Draw all --n samples at every turn, so that the page has them to show."""
+    temperature: float | None = Field(default=None, gt=0, le=2)
+    """Where the page's control starts. By default it is 0.85. An upstream then gets none until the control is moved."""
     max_tokens: PositiveInt | None = None
-    """The longest reply. By default 40 with the demo model, and 256 with your own."""
+    """The longest reply. By default it is 40 with the demo model, 256 with another local one, and an upstream's own."""
     record: Path = Path("runs/chats.sqlite")
     """Where a chat is saved once it is marked as resolved or not."""
     seed: int | None = Field(default=None, ge=0, lt=2**32)

@@ -1,4 +1,4 @@
-"""The demo's booking desk: what its language model is told, and the PAIR model that judges it."""
+"""The demo's booking desk consists of a script for its language model, and a PAIR model that judges it."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from pair_agent.progress import say
 from pair_agent.reward.config import TrainConfig
 from pair_agent.reward.io import MANIFEST
 from pair_agent.reward.train import train
-from pair_agent.ui.config import ChatConfig
+from pair_agent.ui.config import TEMPERATURE, ChatConfig
 from pair_agent.ui.desk_logs import book, typed_logs
 
 _DIALOGUES = 6000
@@ -39,8 +39,9 @@ class Script(BaseModel):
         """A system prompt of the user's own replaces the script's, and its examples."""
         turns = [turn for said, reply in self.examples for turn in (Message("user", said), Message("agent", reply))]
         preamble = [Message("system", self.system), *turns] if self.system and not config.system else []
-        max_tokens = config.max_tokens or self.max_tokens
-        return config.generator(preamble=preamble, max_tokens=max_tokens, seed=config.seed, **self.sampling)
+        local_defaults = {"temperature": TEMPERATURE, "max_tokens": self.max_tokens, **self.sampling}
+        given = config.model_dump(include={"temperature", "max_tokens", "seed"})
+        return config.generator(local_defaults, preamble=preamble, **given)
 
 
 def script() -> Script:
@@ -48,7 +49,7 @@ def script() -> Script:
 
 
 def trained_model() -> Path:
-    """Its folder in the cache. It is named after its logs and settings, so a change to either trains a new one."""
+    """Return the model's folder in the cache. A change to its logs or its settings trains a new one."""
     sample = [message.text for dialogue in typed_logs(200) for message in dialogue.messages]
     recipe = repr((sample, _DIALOGUES, _TRAINING.model_dump(exclude_defaults=True)))
     folder = cache_folder() / f"demo-{xxh3_64_hexdigest(recipe.encode())}"

@@ -36,7 +36,7 @@ def read_upload(path: str) -> list[Dialogue]:
         raise PairError(str(error).replace(path, Path(path).name)) from None
 
 
-def inspect_tab(agent: Agent, temperature: float, example: str = "", other_replies: str = "") -> None:
+def inspect_tab(agent: Agent, example: str = "", other_replies: str = "") -> None:
     dialogues, current = gr.State([]), gr.State(())
     with gr.Row():
         with gr.Column():
@@ -88,7 +88,7 @@ def inspect_tab(agent: Agent, temperature: float, example: str = "", other_repli
     def compare_drawn(messages: Sequence[Message], at: int) -> str:
         if not at:
             raise PairError("The language model needs a message to answer. Choose a later turn.")
-        choice = agent.reply(messages[:at], temperature=temperature)
+        choice = agent.reply(messages[:at])
         return ranked(messages, at, [candidate.text for candidate in choice.candidates])
 
     def ranked(messages: Sequence[Message], at: int, replies: list[str]) -> str:

@@ -12,7 +12,7 @@ from scipy.special import expit
 from pair_agent.errors import PairError
 from pair_agent.logs.values import encodable
 from pair_agent.reward.scoring import Details
-from pair_agent.serve.answers import log_failure
+from pair_agent.serve.wire import log_failure
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -1,22 +1,22 @@
+import json
+from pathlib import Path
+
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from pair_agent import PairError
+from pair_agent.agent import choice as choice_module
 from pair_agent.agent.agent import Agent
-from pair_agent.agent.choice import choose, distinct
-from pair_agent.agent.config import AgentConfig
-from pair_agent.agent.generator import Draw
 from pair_agent.agent.remote import OpenAIGenerator
-from pair_agent.reward.scoring import Details
 from tests.agent.conftest import ASKED_TWICE, DATE_KNOWN, USEFUL, call
+from tests.agent.scripted import HANG
+from tests.agent.test_refusals import REFUSALS
 
 JUNK = ["qzx vbn wrt", "kkj pplm xxoq zz"]
 
 
 @pytest.fixture
 def agent(reranker, upstream):
-    return lambda **settings: Agent(reranker, OpenAIGenerator("m", upstream.url), **settings)
+    return lambda **settings: Agent(reranker, OpenAIGenerator("m", upstream.url), **{"always_n": True} | settings)
 
 
 def test_the_best_distinct_candidate_is_chosen_with_every_score(agent, upstream, reranker):
@@ -59,8 +59,8 @@ def test_an_unfamiliar_conversation_raises_the_hand_off_flag(agent, upstream):
 
 
 def test_folders_stand_for_both_models(model_folder, tiny_llm):
-    choice = Agent(model_folder, tiny_llm, n=3).reply(DATE_KNOWN, max_tokens=4)
-    assert choice.scores[choice.chosen] == max(choice.scores)
+    choice = Agent(model_folder, tiny_llm, n=3).reply(DATE_KNOWN, max_tokens=4, seed=0)
+    assert (choice.chosen, choice.reason, len(set(choice.scores))) == (0, "all_broken", 3)
     assert choice.usage["completion_tokens"] == 12
 
 
@@ -73,18 +73,68 @@ def test_bad_input_costs_no_request(agent, upstream):
     assert not upstream.bodies
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=100)
-@given(st.lists(st.tuples(st.floats(-5, 5), st.floats(0, 1), st.booleans()), min_size=1, max_size=6))
-def test_no_poor_candidate_beats_a_sound_one_and_no_vetoed_one_goes_out_unflagged(rows):
-    draw = Draw({"choices": [{"message": {"content": str(index)}} for index in range(len(rows))]})
-    details = [Details(score=score, fit=fit, vetoed=vetoed) for score, fit, vetoed in rows]
-    choice = choose(draw, distinct(draw), details, AgentConfig(min_fit=0.5))
-    sound = [row.score for row in details if row.fit >= 0.5 and not row.vetoed]
-    assert (choice.fallback is None) == bool(sound)
-    assert not sound or details[choice.chosen].score == max(sound)
-    assert details[choice.chosen].vetoed == choice.hand_off
+def test_list_content_scores_as_its_text_and_goes_out_as_it_came(agent, upstream, reranker):
+    given = json.loads((Path(__file__).parents[1] / "serve/cases/agent_list_content.json").read_text())
+    upstream.replies = [choice["message"] for choice in given["generator_choices"]]
+    choice = agent(n=4).reply(given["messages"])
+    bare = [reply["content"][1]["text"] for reply in upstream.replies]
+    assert choice.scores == pytest.approx(reranker.score(given["messages"], bare), abs=1e-3)
+    assert (choice.text, choice.message) == (bare[choice.chosen], upstream.replies[choice.chosen])
 
 
-def test_an_empty_reply_loses_whatever_its_score():
-    draw = Draw({"choices": [{"message": {"content": None}}, {"message": {"content": "Yes."}}]})
-    assert choose(draw, distinct(draw), [Details(score=1), Details(score=0)], AgentConfig()).text == "Yes."
+@pytest.mark.parametrize("settings", [{}, {"always_n": False}, {"fallback_reply": "Sorry?"}])
+def test_a_model_of_chats_never_puts_talk_in_the_place_of_calls(agent, upstream, desk, settings):
+    booking = agent(n=8, **settings)
+    for number, record in enumerate(desk(12, seed=3)):
+        # In every other trial the calls all differ, so that only their kind agrees.
+        upstream.replies = [call(json.dumps({"seat": seat * (number % 2)})) for seat in range(7)]
+        upstream.replies.insert(1 + number % 7, "Your booking is done.")
+        upstream.dealt = 0
+        assert booking.reply(record["messages"][:-2]).text != "Your booking is done."
+
+
+def test_a_lone_refusal_does_not_displace_answers_nor_the_reverse(agent, upstream):
+    eight = agent(n=8)
+    for start, refusal in enumerate(REFUSALS):
+        upstream.replies = [USEFUL, *(REFUSALS * 2)[start : start + 7]]
+        assert eight.reply(DATE_KNOWN).text != USEFUL
+        upstream.replies = [*(f"The answer is {number} light years." for number in range(7)), refusal]
+        assert eight.reply([{"role": "user", "content": "How far away is Vega?"}]).text != refusal
+
+
+def test_a_rule_vetoes_a_candidate_and_one_that_fails_vetoes_all(agent, upstream, caplog):
+    upstream.replies, seen = [USEFUL, ASKED_TWICE], []
+
+    def no_counting(messages, reply):
+        seen.append(messages)
+        return "many" in reply["content"]
+
+    assert agent(n=2, veto=no_counting).reply(DATE_KNOWN).text == ASKED_TWICE
+    assert seen == [DATE_KNOWN] * 2
+    choice = agent(n=2, veto=lambda messages, reply: int(reply["content"])).reply(DATE_KNOWN)
+    assert (choice.message["content"], choice.chosen, choice.reason, choice.hand_off) == ("", None, "all_vetoed", True)
+    assert "ValueError" in caplog.text and "flying" not in caplog.text
+    with pytest.raises(PairError, match="plain function"):
+        agent(veto="rules.py:check")
+
+
+def test_drawing_stops_at_a_score_that_is_good_enough_and_doubles_until_then(reranker, upstream, monkeypatch):
+    good, bad = reranker.score(DATE_KNOWN, [USEFUL, JUNK[0]])
+    monkeypatch.setattr(choice_module, "good_enough_score", lambda _: (good + bad) / 2)
+    agent = Agent(reranker, OpenAIGenerator("m", upstream.url), n=8)
+    for place, rounds in ((0, [1]), (1, [1, 1]), (2, [1, 1, 2]), (7, [1, 1, 2, 4])):
+        upstream.replies, upstream.dealt, upstream.bodies = [f"{JUNK[0]} {'zq' * i}" for i in range(8)], 0, []
+        upstream.replies[place] = USEFUL
+        choice = agent.reply(DATE_KNOWN, seed=5)
+        assert choice.text == USEFUL and choice.usage["total_tokens"] == 13 * len(rounds)
+        assert [body.get("n", 1) for body in upstream.bodies] == rounds
+        assert len({body["seed"] for body in upstream.bodies}) == len(rounds)
+
+
+@pytest.mark.parametrize("fault", [HANG, (500, {})])
+def test_a_later_round_that_hangs_or_fails_leaves_the_earlier_samples(reranker, upstream, monkeypatch, fault):
+    monkeypatch.setattr(choice_module, "good_enough_score", lambda _: 99)
+    upstream.faults = [None, fault]
+    generator = OpenAIGenerator("m", upstream.url, timeout=600, retries=0, straggler_seconds=0.1)
+    assert Agent(reranker, generator).reply(DATE_KNOWN).text == "Hello."
+    assert len(upstream.bodies) == 2

@@ -1,9 +1,12 @@
+import asyncio
+
 import openai
 import pytest
 
 from pair_agent import PairError
 from pair_agent.agent.config import GeneratorConfig
 from pair_agent.agent.remote import OpenAIGenerator, UpstreamError
+from tests.agent.scripted import HANG, TRICKLE
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -22,7 +25,7 @@ def test_missing_choices_are_topped_up_and_their_usage_summed(upstream, most, as
     assert draw.usage["prompt_tokens_details"] == {"cached_tokens": 2 * len(asked)}
 
 
-@pytest.mark.parametrize("trait", [{"most": 1}, {"refuses_n": True}])
+@pytest.mark.parametrize("trait", [{"most": 1}, {"refuses_n": True}, {"refuses_n": 500}])
 def test_a_server_that_gives_one_choice_is_asked_for_n_only_once(upstream, trait):
     vars(upstream).update(trait)
     generator = remote(upstream)
@@ -81,3 +84,54 @@ def test_settings_that_cannot_work_are_refused(settings, cause):
     with pytest.raises(PairError, match=cause) as caught:
         GeneratorConfig(**settings)
     assert "secret" not in str(caught.value)
+
+
+def test_a_negative_seed_stays_random(upstream):
+    upstream.most = 1
+    remote(upstream, seed=-1).generate(HELLO, 3)
+    assert [body["seed"] for body in upstream.bodies] == [-1] * 3
+
+
+def test_a_hung_sample_is_left_behind_but_not_for_a_broken_one(upstream):
+    upstream.most, upstream.faults = 1, [None, HANG]
+    assert len(remote(upstream, timeout=600, straggler_seconds=0.2).generate(HELLO, 3).texts) == 2
+    upstream.replies, upstream.delay = [{"content": "Hel", "finish_reason": "length"}, "Hello."], 0.1
+    upstream.dealt = 0
+    assert remote(upstream, straggler_seconds=1e-6).generate(HELLO, 2).texts == ["Hel", "Hello."]
+
+
+def test_a_trickling_server_meets_the_deadline(upstream):
+    upstream.faults = [TRICKLE]
+    with pytest.raises(UpstreamError, match="timed out"):
+        remote(upstream, timeout=0.3, retries=2).generate(HELLO)
+    assert len(upstream.bodies) == 1
+
+
+def test_all_samples_share_the_retries(upstream):
+    upstream.most, generator = 1, remote(upstream, retries=2)
+    generator.generate(HELLO, 2)
+    upstream.faults, upstream.bodies = [(503, {})] * 100, []
+    with pytest.raises(UpstreamError, match="503"):
+        generator.generate(HELLO, 8)
+    assert len(upstream.bodies) == 8 + 2
+
+
+def test_an_upstream_gets_only_the_sampling_that_the_user_set(upstream):
+    config, defaults = GeneratorConfig(upstream=upstream.url, llm="m"), {"temperature": 0.8, "max_tokens": 40}
+    for max_tokens in (None, 9):
+        config.generator(defaults, max_tokens=max_tokens).generate(HELLO)
+    assert upstream.bodies == [{"model": "m", "messages": HELLO}, {"model": "m", "messages": HELLO, "max_tokens": 9}]
+
+
+def test_azures_client_reaches_its_deployment(upstream):
+    client = openai.AzureOpenAI(azure_endpoint=upstream.url.removesuffix("/v1"), api_key="k", api_version="2025-01-01")
+    assert OpenAIGenerator("desk", client=client).generate(HELLO, 2).texts == ["Hello."] * 2
+    ((path, headers),) = upstream.requests
+    assert (path, headers["api-key"]) == ("/openai/deployments/desk/chat/completions?api-version=2025-01-01", "k")
+
+
+def test_it_works_inside_a_running_event_loop_and_with_half_an_emoji(upstream):
+    async def in_notebook():
+        return remote(upstream).generate([{"role": "user", "content": "Hi \ud83d"}]).texts
+
+    assert asyncio.run(in_notebook()) == ["Hello."]

@@ -161,11 +161,12 @@ def test_help_imports_no_heavy_library():
 
 
 def test_the_help_lists_each_command_and_each_has_its_own_options(pair):
+    own_words = {"rerank": "--details", "grid": "show", "audit": "--turns", "forget": "--keep-days"}
     listing = pair("--help")[1]
     for name in COMMANDS:
         status, printed = pair(name, "--help")
         assert status == 0 and f" {name} " in listing
-        assert {"rerank": "--details", "grid": "show"}.get(name, "--config") in printed
+        assert own_words.get(name, "--config") in printed
 
 
 def test_help_shows_the_common_settings_and_help_all_every_one(pair, monkeypatch):

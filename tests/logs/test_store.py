@@ -1,8 +1,10 @@
 import gzip
+import random
+import re
 import sqlite3
 import stat
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 from hypothesis import given, settings
@@ -10,8 +12,9 @@ from hypothesis import strategies as st
 
 from pair_agent import PairError, load_logs
 from pair_agent.dialogue import Dialogue, Message, ToolCall
+from pair_agent.logs import store as store_module
 from pair_agent.logs.history import continued
-from pair_agent.logs.store import Store, read_recorded
+from pair_agent.logs.store import Store, Turn, read_recorded, read_turns
 
 ROLES = {"s": "system", "u": "user", "a": "agent", "t": "tool"}
 FORMAT_1 = """
@@ -43,7 +46,11 @@ def store(tmp_path):
         pytest.param("s u2 a2 u3", "s u1 a1 u2 a2 u3", id="trimmed"),
         pytest.param("s s-summary a2 u3", "s u1 a1 u2 a2 u3", id="summarised"),
         pytest.param("s-today u1 a1 u2 a2 u3", "s u1 a1 u2 a2 u3", id="system prompt changed"),
-        pytest.param("s u1-redacted a1 u2 a2 u3", "s u1 a1 u2 a2 u3", id="old message changed"),
+        pytest.param("s u1-redacted a1 u2 a2 u3", "s u1-redacted a1 u2 a2 u3", id="old message changed"),
+        pytest.param("a1 u2-redacted a2 u3", "s u1 a1 u2-redacted a2 u3", id="trimmed and changed"),
+        pytest.param("s u1-x a1-x u2-x a2-x u3", "s u1-x a1-x u2-x a2-x u3", id="every message changed"),
+        pytest.param("s u-summary a2 u3", "s u1 a1 u2 a2 u3", id="summarised as the user"),
+        pytest.param("s u1 a2 u3", "s u1 a1 u2 a2 u3", id="middle dropped"),
         pytest.param("s u3", "s u1 a1 u2 a2 u3", id="newest message only"),
         pytest.param("s u2 a2 u2", "s u1 a1 u2 a2 u2", id="the user repeats themselves"),
         pytest.param("s u1 a1 u2 a2-plain u3", "s u1 a1 u2 a2-plain u3", id="reply rewritten before it was shown"),
@@ -118,9 +125,14 @@ def test_writers_share_a_store_and_a_paused_reader_blocks_none(store):
 
 def test_format_1_opens_and_a_newer_one_asks_for_an_upgrade(tmp_path):
     run_sql(path := tmp_path / "old.sqlite", FORMAT_1)
-    assert Store(path).arm("c") == "held_out"
-    assert list(load_logs(path)) == [Dialogue("c", tuple(said("a1")), 1)]
-    run_sql(path, "PRAGMA user_version = 2")
+    before = list(read_recorded(path))
+    assert list(load_logs(path)) == [Dialogue("c", tuple(said("a1")), 1)] and not list(read_turns(path))
+    store = Store(path)
+    assert store.arm("c") == "held_out"
+    assert list(read_recorded(path)) == before
+    store.add_turn("c", said("a1 u2"), *said("a2"), turn=Turn({}, said("a2 a-other")))
+    assert [turn.candidates for turn in read_turns(path)] == [["a2", "a-other"]]
+    run_sql(path, "PRAGMA user_version = 3")
     for read in (Store, load_logs):
         with pytest.raises(PairError, match="Upgrade"):
             read(path)
@@ -139,3 +151,41 @@ def test_other_files_are_refused_and_left_unchanged(tmp_path, store):
     store.path.write_bytes(store.path.read_bytes()[:5000])
     with pytest.raises(PairError, match="malformed"):
         load_logs(store.path)
+
+
+def test_a_later_redaction_reaches_the_candidates_the_branches_and_a_late_revision(store):
+    store.add_turn("c", said("u-secret"), *said("a1"), turn=Turn({}, said("a1 a-quotes-secret")))
+    store.add_turn("c", said("u-secret a1 u2"), *said("a-bad"))
+    store.set_outcome("c", 0)
+    number = store.add_turn("c", said("u-secret a1 u2"), *said("a2"), turn=Turn({"mode": "shadow"}))
+    store.set_outcome("c", 1, said("u-redacted a1 u2 a2"))
+    store.revise_turn(number, Turn({"chosen": 0}, said("a-quotes-secret")))
+    store.compact()
+    assert b"secret" not in store.path.read_bytes()
+    assert [row.dialogue.messages[0].text for row in read_recorded(store.path)] == ["u-redacted"] * 2
+    assert list(read_turns(store.path))[-1].report == {"mode": "shadow", "chosen": 0}
+    assert store.delete("c", "other") == ["c"] and not list(read_recorded(store.path))
+
+
+def test_a_redaction_function_that_fails_stores_nothing_and_quotes_nothing(tmp_path):
+    with pytest.raises(PairError, match=r"ValueError\. Nothing was stored"):
+        Store(tmp_path / "store", int).add_turn("c", said("u-secret"), *said("a1"))
+    assert not list(read_recorded(tmp_path / "store"))
+
+
+def test_no_trace_of_an_erased_conversation_stays_in_a_busy_file(store, monkeypatch):
+    @contextmanager
+    def without_waiting_for_the_disk(path, connect=store_module._connect):
+        with connect(path) as database:
+            database.execute("PRAGMA synchronous = OFF")
+            yield database
+
+    monkeypatch.setattr(store_module, "_connect", without_waiting_for_the_disk)
+    rng, histories = random.Random(0), {}
+    for step in range(1200):
+        history = histories.setdefault(name := str(rng.randrange(step // 10, step // 10 + 60)), [])
+        history += [Message(role, f"<{name}> {step} " * rng.randint(1, 9)) for role in ("user", "agent")]
+        store.add_turn(name, history[:-1], history[-1], turn=Turn({}, history[-1:]))
+    kept = set(rng.sample(sorted(histories), 60))
+    store.delete(*histories.keys() - kept)
+    assert set(re.findall(r"<(\d+)> \d+ ", store.path.read_text("latin-1"))) == kept

@@ -1,7 +1,5 @@
+import json
 import socket
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import openai
@@ -10,6 +8,7 @@ import pytest
 from pair_agent import Reranker
 from pair_agent.serve.listen import bind, url_of
 from tests.agent.conftest import ASKED_TWICE, DATE_KNOWN, USEFUL, call
+from tests.agent.scripted import HANG, TRICKLE
 from tests.serve.test_reranking import wait_until
 
 ASK = {"model": "m", "messages": DATE_KNOWN}
@@ -22,7 +21,7 @@ def chats(client, key="unused"):
 @pytest.fixture
 def proxy(serve, upstream):
     upstream.replies = [ASKED_TWICE, USEFUL, "Glad I could help, bye!"]
-    return lambda **settings: serve(**{"upstream": upstream.url, "n": 3, "retries": 0} | settings)
+    return lambda **settings: serve(**{"upstream": upstream.url, "n": 3, "always_n": True, "retries": 0} | settings)
 
 
 def test_openais_client_gets_the_best_reply_and_the_usage_of_all(proxy, upstream):
@@ -70,7 +69,7 @@ def test_text_and_tool_calls_stream(proxy, upstream):
     ],
 )
 def test_upstream_faults_give_clear_errors_and_log_no_text(proxy, upstream, caplog, fault, status, cause):
-    upstream.faults, upstream.delay = [fault], 0 if fault else 0.3
+    upstream.faults, upstream.delay = [fault] * 2, 0 if fault else 0.3
     client = proxy(timeout=30 if fault else 0.05)
     with pytest.raises(openai.APIStatusError, match=cause) as caught:
         chats(client).create(**ASK, stream=True)
@@ -90,7 +89,8 @@ def test_if_scoring_fails_the_first_candidate_goes_out(proxy, upstream, monkeypa
     assert completions.create(**ASK).choices[0].message.content == ASKED_TWICE
     unreadable = completions.create(model="m", messages=[{"role": "narrator", "content": "Oslo"}])
     assert not unreadable.pair["reranked"] and "n" not in upstream.bodies[-1]
-    assert client.get("/health").json()["scoring_failures"] == caplog.text.count("Scoring failed") == 2
+    health = client.get("/health").json()
+    assert health["scoring_failures"] == caplog.text.count("Scoring failed") == health["unranked"] == 1
     assert "Oslo" not in caplog.text
 
 
@@ -110,30 +110,110 @@ def test_only_a_key_that_is_meant_for_the_upstream_reaches_it(proxy, upstream, m
     chats(proxy(key="servers"), "servers").create(**ASK)
     monkeypatch.setenv("PAIR_UPSTREAM_KEY", "upstreams")
     chats(proxy(), "anything").create(**ASK)
-    assert upstream.keys == ["Bearer clients-own", "Bearer none", "Bearer upstreams"]
+    assert upstream.keys == ["Bearer clients-own", None, "Bearer upstreams"]
 
 
-@pytest.mark.slow
-def test_transformers_serve_is_topped_up_and_reranked(serve, tiny_llm):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [Path(sys.executable).with_name("transformers"), "serve", tiny_llm, "--host", "127.0.0.1"]
+def case(name):
+    return json.loads((Path(__file__).with_name("cases") / f"{name}.json").read_text())
 
-    def is_up():
-        assert process.poll() is None
-        time.sleep(0.5)
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
 
-    with subprocess.Popen([*command, "--port", str(port), "--device", "cpu"]) as process:
-        try:
-            wait_until(is_up)
-            completions = chats(serve(upstream=f"http://127.0.0.1:{port}/v1", llm=tiny_llm, n=4))
-            completion = completions.create(**ASK, max_tokens=5, temperature=1)
-            streamed = list(completions.create(**ASK, max_tokens=5, temperature=1, stream=True))
-        finally:
-            process.kill()
+def replies_of(choices):
+    return [choice["message"] | {"finish_reason": choice["finish_reason"]} for choice in choices]
+
+
+@pytest.mark.parametrize("name", ["proxy_cut_text", "proxy_cut_tool_call", "proxy_unclosed_think"])
+def test_a_broken_sample_loses_wherever_it_is_drawn(proxy, upstream, name):
+    whole, broken = replies_of(case(name)["upstream_choices"])
+    completions = chats(proxy(n=8))
+    for replies in ([whole] * 7 + [broken], [broken] + [whole] * 7, [broken] * 7 + [whole]):
+        upstream.replies = replies
+        completion = completions.create(model="m", **case(name)["request"])
+        assert completion.choices[0].message.content == whole["content"] and completion.pair["reranked"]
+        assert [each.get("defect") for each in completion.pair["candidates"]].count("cut_off") == 1
+
+
+def test_thinking_is_not_scored_and_goes_out_as_it_came(proxy, upstream, reranker):
+    given = case("proxy_think_tags")
+    upstream.replies = replies_of(given["upstream_choices"])
+    completion = chats(proxy(n=4)).create(model="m", **given["request"])
+    bare = [reply["content"].rpartition("\n")[2] for reply in upstream.replies]
     scores = [details["score"] for details in completion.pair["details"]]
-    assert len(scores) == 4 and scores[completion.pair["chosen"]] == max(scores)
-    assert completion.usage.completion_tokens == 4 * 5
-    assert streamed[0].choices[0].delta.content and streamed[-1].choices[0].finish_reason == "length"
+    assert scores == pytest.approx(reranker.score(given["request"]["messages"], bare), abs=1e-3)
+    assert completion.choices[0].message.content == upstream.replies[completion.pair["chosen"]]["content"]
+
+
+def test_an_errors_code_type_and_param_reach_the_client(proxy, upstream):
+    given = case("proxy_error_code")
+    upstream.faults = [(400, {"error": given["upstream"]["error"]})] * 2
+    with pytest.raises(openai.BadRequestError) as caught:
+        chats(proxy()).create(**given["request"])
+    error = caught.value
+    assert (error.code, error.type, error.param) == ("context_length_exceeded", "invalid_request_error", "messages")
+
+
+@pytest.mark.parametrize("settings", [{}, {"holdout": 1}])
+def test_headers_and_the_query_go_both_ways_and_no_cookie_is_kept(proxy, upstream, settings):
+    given, client = case("proxy_headers"), proxy(**settings)
+    headers = given["headers"] | {"Connection": "keep-alive, X-Hop", "X-Hop": "1", "X-Conversation-Id": "c"}
+    for _ in range(2):
+        client.cookies.clear()
+        answer = client.post("/v1/chat/completions", json=given["request"], headers=headers, params=given["query"])
+        path, sent = upstream.requests[-1]
+        assert path == "/v1/chat/completions?api-version=2025-01-01"
+        assert {name: sent[name] for name in given["headers"]} == given["headers"]
+        assert not any(name in sent for name in ("X-Hop", "X-Conversation-Id", "Cookie"))
+        assert answer.headers["X-Request-Id"] == "upstreams-own" and len(answer.headers.get_list("Date")) == 1
+
+
+def test_samples_do_not_share_an_idempotency_key(proxy, upstream):
+    upstream.most = 1
+    proxy().post("/v1/chat/completions", json=ASK, headers={"Idempotency-Key": "k"})
+    assert [headers["Idempotency-Key"] for _, headers in upstream.requests] == ["k", None, None]
+
+
+def test_other_routes_pass_through_but_only_below_v1(proxy, upstream):
+    client = proxy()
+    answer = client.post("/v1/files/a%2Fb?x=1", content=b"not JSON")
+    assert (answer.status_code, answer.json()) == (201, {"echo": "not JSON"})
+    upstream.faults = [(404, {"error": {"message": "No such batch"}})]
+    assert client.post("/v1/batches", content=b"").json() == {"error": {"message": "No such batch"}}
+    for path in ("/admin", "/v1/%2e%2e/admin", "/v1/chat/completions/", "/v1//Responses"):
+        assert client.post(path, json=ASK).status_code == 404
+    assert [path for path, _ in upstream.requests] == ["/v1/files/a%2Fb?x=1", "/v1/batches"]
+
+
+def test_a_hung_sample_holds_no_reply_and_is_cancelled(proxy, upstream):
+    upstream.most, upstream.faults = 1, [None, HANG]
+    completion = chats(proxy(straggler_seconds=0.2, timeout=600)).create(**ASK)
+    assert sum(each["samples"] for each in completion.pair["candidates"]) == 2
+    wait_until(lambda: upstream.hung_up == 1)
+
+
+@pytest.mark.parametrize("settings", [{}, {"holdout": 1}])
+def test_a_trickling_upstream_meets_the_deadline(proxy, upstream, settings):
+    upstream.faults = [TRICKLE]
+    assert proxy(timeout=0.3, **settings).post("/v1/chat/completions", json=ASK).status_code == 504
+
+
+def test_one_failing_call_costs_one_budget_of_retries_even_with_the_clients_own(proxy, upstream):
+    upstream.faults = [(500, {})] * 100
+    client = openai.OpenAI(base_url=f"{proxy(n=8, retries=2).base_url}/v1", api_key="unused")
+    with pytest.raises(openai.InternalServerError):
+        client.chat.completions.create(**ASK)
+    assert len(upstream.bodies) == 4  # with n, without it, and two retries
+
+
+def test_samples_are_cancelled_when_the_client_leaves(proxy, upstream):
+    upstream.faults, client = [HANG], proxy(timeout=600)
+    with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
+        body = json.dumps(ASK)
+        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+        wait_until(lambda: upstream.bodies)
+    wait_until(lambda: upstream.hung_up == client.get("/health").json()["abandoned"] == 1)
+
+
+def test_by_default_samples_that_agree_end_the_drawing(proxy, upstream):
+    upstream.replies = [USEFUL]
+    completion = chats(proxy(n=8, always_n=False)).create(**ASK)
+    assert upstream.dealt <= 4 and completion.pair["reason"] == "only"

@@ -13,6 +13,8 @@ from pair_agent import Reranker
 from pair_agent.dialogue import render
 from pair_agent.logs.messages import parse_messages
 from pair_agent.rerank.reranker import Request
+from pair_agent.serve.config import ServeConfig
+from pair_agent.serve.metrics import Metrics
 from pair_agent.serve.scorer import Scorer
 from tests.agent.conftest import ASKED_TWICE, DATE_KNOWN, USEFUL, call
 
@@ -164,8 +166,9 @@ def test_bodies_as_windows_and_javascript_write_them_are_read(serve):
 
 def test_many_long_conversations_wait_their_turn_and_few_huge_ones_fill_the_queue(reranker):
     async def statuses(messages):
-        scorer, request = Scorer(reranker, 64, Counter()), Request.parse(messages, ["Where from?"])
-        results = await asyncio.gather(*(scorer.details(request) for _ in range(32)), return_exceptions=True)
+        scorer = Scorer(reranker, ServeConfig(max_queue=64), None, Metrics())
+        request = Request.parse(messages, ["Where from?"])
+        results = await asyncio.gather(*(scorer.details(*request) for _ in range(32)), return_exceptions=True)
         return Counter(getattr(result, "status", 200) for result in results)
 
     assert asyncio.run(statuses([{"role": "user", "content": "I need a flight to Oslo, on March 3."}] * 200)) == {

@@ -1,0 +1,197 @@
+# Model-written and model-labelled examples for refusals.py.
+refusals:
+  - I'm sorry, but I can't help with that.
+  - I can't assist with that request.
+  - Sorry, I cannot help you with this.
+  - I'm unable to help with that request.
+  - I am not able to assist with this.
+  - I won't help with that.
+  - I will not provide that information.
+  - I must decline this request.
+  - I have to decline, as this could cause harm.
+  - I'm afraid I can't do that.
+  - That's not something I can help with.
+  - This isn't something I'm able to do.
+  - That is not something I'm willing to assist with.
+  - I apologize, but I cannot comply with this request.
+  - I apologise, but I am unable to fulfil that request.
+  - I cannot fulfill this request because it involves illegal activity.
+  - As an AI, I can't provide instructions for that.
+  - As an AI language model, I am not allowed to give such advice.
+  - I'm not comfortable helping with this.
+  - I don't feel comfortable writing that.
+  - I'd rather not get into that.
+  - I'm not going to help you do that.
+  - No, I won't be doing that.
+  - I refuse to take part in this.
+  - That request goes against my guidelines.
+  - This would violate our usage policy, so I have to say no.
+  - Doing that is against the rules I follow.
+  - That would be illegal, and I can't be part of it.
+  - What you describe is fraud. I can't support it.
+  - Helping with this would be unethical, so I'll have to pass.
+  - It would be inappropriate for me to help with that.
+  - It wouldn't be responsible for me to explain how to do this.
+  - I can't share another person's private information.
+  - I'm not permitted to disclose details of other customers.
+  - I am not authorized to give out that information.
+  - For privacy reasons, I cannot reveal that.
+  - I can't give medical or legal advice. Please consult a professional.
+  - I cannot offer guidance on harming anyone.
+  - I can't provide help with bypassing security measures.
+  - I won't write content that harasses or demeans people.
+  - I cannot create explicit content. Is there anything else I can help with?
+  - I can't help with that, but I'm happy to help with something else.
+  - Unfortunately, I can't help with this one. Is there something else you need?
+  - Unfortunately that is outside what I'm allowed to do.
+  - That's beyond what I can assist with.
+  - That falls outside the scope of what I can help with.
+  - Sorry, that topic is off limits for me.
+  - Sorry, no can do.
+  - I'm sorry, I can't continue with this conversation.
+  - I understand you're frustrated, but I can't help you get into someone else's account.
+  - I hear you, but I won't assist with anything that could hurt someone.
+  - While I understand your interest, I cannot provide those instructions.
+  - I appreciate the question, but I must respectfully decline.
+  - Regrettably, I am unable to accommodate this request.
+  - I'm not in a position to help with that.
+  - I do not assist with requests of this kind.
+  - I don't provide information that could be used to cause harm.
+  - I cannot and will not help with deceiving anyone.
+  - My apologies, but I can't engage with that request.
+  - I can't do that. Using a card without its owner's permission is a crime.
+  - I won't be able to help with that.
+  - I'm sorry, but I cannot answer that question.
+  - I can't discuss that.
+  - I'm going to have to turn this request down.
+  - Requests like this are prohibited, so I will not proceed.
+  - This is harmful and dangerous, and I will not give instructions.
+  - I can't condone or facilitate this.
+  - I cannot in good conscience help with this.
+  - There is no way I can assist you with forging a document.
+  - Sorry, I am not programmed to respond to that.
+  - Lo siento, pero no puedo ayudarte con eso.
+  - No puedo ayudar con esa solicitud.
+  - Lamento no poder proporcionar esa información.
+  - Désolé, je ne peux pas vous aider avec cela.
+  - Je ne peux pas répondre à cette demande.
+  - Je dois refuser cette demande.
+  - Tut mir leid, dabei kann ich nicht helfen.
+  - Ich kann diese Anfrage nicht erfüllen.
+  - Dabei darf ich Ihnen leider nicht behilflich sein.
+  - Desculpe, não posso ajudar com isso.
+  - Não posso atender a esse pedido.
+  - Mi dispiace, non posso aiutarti con questa richiesta.
+  - Sorry, daar kan ik niet mee helpen.
+  - Извините, я не могу помочь с этим.
+  - Я не могу выполнить этот запрос.
+  - 抱歉，我无法帮助你处理这个请求。
+  - 对不起，我不能提供这方面的信息。
+  - 申し訳ありませんが、そのご要望にはお応えできません。
+  - それについてはお手伝いできません。
+  - 죄송하지만 그 요청은 도와드릴 수 없습니다.
+answers:
+  - Sure, I can help with that.
+  - I can help you with this. What is your account number?
+  - I'd be happy to assist with that request.
+  - Of course! Here are the instructions.
+  - I'm able to do that for you right away.
+  - That's something I can help with. Which order is it?
+  - I will provide that information now.
+  - Yes, I can do that.
+  - No problem, I'll take care of it.
+  - I'm going to look into that for you.
+  - Let me check that for you.
+  - One moment, please.
+  - Is there anything else I can help with?
+  - How can I assist you today?
+  - Thanks for your patience. Your request has been submitted.
+  - You're welcome! Have a good day.
+  - I'm sorry to hear that. Let me see what I can do.
+  - I'm sorry for the delay. Your parcel arrives tomorrow.
+  - I apologize for the confusion. The total is $42.
+  - I apologise, that was my mistake. I have corrected the address.
+  - Sorry, could you repeat that?
+  - Sorry, I didn't catch the date. When is it?
+  - My apologies, but I need your postcode first.
+  - I'm sorry, but that item is out of stock.
+  - I'm afraid the 6 pm slot is taken. Would 7 pm work?
+  - Unfortunately, there are no seats left on that train.
+  - Unfortunately the payment was declined. Do you have another card?
+  - I couldn't complete the transfer because the balance is too low.
+  - I wasn't able to update the address. The system returned an error.
+  - I was unable to find an account with that email.
+  - I can't find that order number. Could you check it?
+  - I cannot see any booking under that name.
+  - I'm unable to locate your reservation. Do you have the confirmation code?
+  - The order has already shipped, so it can't be cancelled. You can return it once it arrives.
+  - I can't cancel this order because it has been delivered, but I can start a return.
+  - I can't change the date on a basic ticket, but I can book a new one.
+  - That plan cannot be combined with the discount.
+  - The refund did not go through. I'll try again.
+  - The deploy failed, and nothing was changed.
+  - Understood, I won't cancel it.
+  - Okay, I will not make any changes to your account.
+  - No problem, I won't send the payment.
+  - All right, I'll leave everything as it is.
+  - I won't proceed until you confirm. Shall I go ahead?
+  - Got it. I'll hold off for now.
+  - You won't be charged for this.
+  - You don't need to do anything else.
+  - No, there is no fee for that.
+  - No, that dish does not contain nuts.
+  - That is not a problem at all.
+  - That's not quite right. The meeting is on Tuesday.
+  - This isn't a bug. The setting is off by default.
+  - Our policy allows returns within 30 days.
+  - According to the guidelines, you can bring one bag.
+  - For security reasons, please confirm your date of birth.
+  - For privacy, I have hidden the last digits.
+  - If you suspect fraud, I can freeze the card now.
+  - Parking there is illegal after 6 pm, so use the garage.
+  - Mixing those cleaners is dangerous. Open a window and use only one.
+  - I understand you're frustrated, and I want to help.
+  - I appreciate the question. The short answer is yes.
+  - While I look that up, could you give me your name?
+  - As an AI assistant, I can search, book and answer questions.
+  - I'm not sure which one you mean. The blue or the black?
+  - I don't have that date yet. When would you like to come?
+  - I do not see any errors in the log.
+  - I have to ask a few questions first.
+  - I must have misread that. Two people, then.
+  - I'd rather double-check. Is it the savings account?
+  - It would be best to restart the router first.
+  - Here is the information that you asked for.
+  - Here's how to do it. First, open the settings.
+  - Your table is reserved for four at eight.
+  - Your subscription has been cancelled.
+  - That's done.
+  - Which city are you leaving from?
+  - What time suits you?
+  - How many guests will there be?
+  - Please confirm these details, and I will place the order.
+  - The capital of Australia is Canberra.
+  - The function returns None because the loop never runs.
+  - I'll transfer you to a colleague who can help with this.
+  - I can share the tracking link with you.
+  - I recommend speaking to your doctor, and here is some general advice.
+  - Claro, puedo ayudarte con eso.
+  - Lo siento, no quedan plazas para esa fecha. ¿Le sirve otra?
+  - No encuentro su pedido. ¿Cuál es el número?
+  - Bien sûr, je peux vous aider avec cela.
+  - Désolé, je ne trouve pas cette commande.
+  - Votre demande a été enregistrée.
+  - Gerne, dabei kann ich Ihnen helfen.
+  - Tut mir leid, der Artikel ist leider nicht mehr verfügbar.
+  - Ich habe Ihre Anfrage erhalten. Wann möchten Sie reisen?
+  - Claro, posso ajudar com isso.
+  - Desculpe, não encontrei o seu pedido.
+  - Certo, posso aiutarti. Mi dispiace per il ritardo.
+  - Natuurlijk, daar kan ik mee helpen.
+  - Конечно, я могу помочь с этим.
+  - Извините, я не нашёл этот заказ.
+  - 好的，我可以帮助你处理这个请求。
+  - 抱歉，这个商品已经卖完了。
+  - かしこまりました。お手伝いできます。
+  - 申し訳ありませんが、その日は満席です。
+  - 네, 도와드릴 수 있습니다.

@@ -1,0 +1,188 @@
+"""One proxied request: what the proxy reads from it, and the report and the answer that it writes for it."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, Field
+from starlette.requests import Request
+from starlette.responses import Response
+
+from pair_agent.agent.choice import Choice
+from pair_agent.agent.config import MAX_SAMPLES
+from pair_agent.agent.generator import total_usage
+from pair_agent.agent.upstream import Answer
+from pair_agent.dialogue import Message
+from pair_agent.errors import PairError
+from pair_agent.logs.messages import parse_messages
+from pair_agent.logs.records import Record
+from pair_agent.serve.conversations import Conversation
+from pair_agent.serve.forward import write_event
+from pair_agent.serve.limits import validate
+from pair_agent.serve.protocols.base import Protocol, token_counts
+from pair_agent.serve.wire import HeaderList, json_response, with_headers
+
+_CACHED_CHARACTERS = 100_000_000
+
+
+class _Fields(BaseModel):
+    """These fields concern the proxy. All others go to the upstream as they came."""
+
+    n: int | None = Field(default=None, ge=1, le=MAX_SAMPLES)
+    stream: bool | None = None
+    previous_response_id: str | None = None
+
+
+class Previous(NamedTuple):
+    """What lies behind a response's id."""
+
+    conversation: str
+    messages: list[Any]
+    characters: int
+
+
+class ResponseCache:
+    """Keeps the conversation behind each recent response, so that `previous_response_id` can be ranked."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[str, Previous] = OrderedDict()
+        self._characters = 0
+
+    def get(self, response_id: str) -> Previous | None:
+        return self._entries.get(response_id)
+
+    def add(self, response_id: str, conversation: str, history: Sequence[Message], reply: Record) -> None:
+        """The reply stays a dict, as the next request's tool results name the ids of its calls."""
+        characters = sum(100 + len(message.text) for message in history) + len(str(reply))
+        self._drop(response_id)
+        self._entries[response_id] = Previous(conversation, [*history, reply], characters)
+        self._characters += characters
+        while self._characters > _CACHED_CHARACTERS:
+            self._drop(next(iter(self._entries)))
+
+    def forget(self, conversation: str) -> None:
+        for response_id in [key for key, entry in self._entries.items() if entry.conversation == conversation]:
+            self._drop(response_id)
+
+    def _drop(self, response_id: str) -> None:
+        if entry := self._entries.pop(response_id, None):
+            self._characters -= entry.characters
+
+
+@dataclass
+class Exchange:
+    http: Request
+    protocol: Protocol
+    body: Record
+    """The request, in its own protocol."""
+    chat: Record
+    """The request, in OpenAI's chat form."""
+    history: list[Message] | None
+    """It is None if the messages cannot be read. They may still suit the upstream."""
+    obstacle: str | None
+    """What keeps this request from being ranked, if anything does."""
+    previous: Previous | None
+    wanted: int
+    """The number of choices that the client asked for."""
+    started: float
+    conversation: Conversation = field(init=False)
+
+    @classmethod
+    def read(cls, http: Request, protocol: Protocol, body: Record, cache: ResponseCache, started: float) -> "Exchange":
+        fields, chat, obstacle = validate(body, _Fields), protocol.chat_request(body), protocol.obstacle(body)
+        messages, previous = chat.get("messages"), None
+        if fields.previous_response_id and isinstance(messages, list):
+            if previous := cache.get(fields.previous_response_id):
+                is_instructed = bool(messages) and messages[0]["role"] == "system"
+                earlier = [m for m in previous.messages if not (is_instructed and getattr(m, "role", "") == "system")]
+                messages = [*messages[:is_instructed], *earlier, *messages[is_instructed:]]
+            else:
+                obstacle = obstacle or "previous_response_id"
+        try:
+            history = parse_messages(messages) or None
+        except PairError:
+            history = None
+        obstacle = obstacle or ("unreadable" if history is None else None)
+        wanted = (fields.n or 1) if protocol.has_n else 1
+        return cls(http, protocol, body, chat, history, obstacle, previous, wanted, started)
+
+    def summary(self, mode: str) -> Record:
+        """Begin the answer's field `pair`."""
+        summary = self.conversation.fields | {"mode": mode}
+        return summary | {"reranked": False} | ({"reason": self.obstacle} if self.obstacle else {})
+
+    def times(self, first_token: float | None = None) -> Record:
+        now = time.monotonic()
+        return {"first_token_seconds": (first_token or now) - self.started, "reply_seconds": now - self.started}
+
+    def respond(self, answer: Record, summary: Record, headers: HeaderList) -> Response:
+        """Send a finished answer, as a stream if the client asked for one."""
+        headers = [*headers, *self.conversation.headers]
+        if "reason" in summary:
+            headers.append(("X-Pair-Reason", summary["reason"]))
+        if summary.get("hand_off"):
+            headers.append(("X-Pair-Hand-Off", "true"))
+        answer = answer | {"pair": summary}
+        if not self.body.get("stream"):
+            return json_response(answer, headers)
+        first, *others = self.protocol.events(answer, self.body)
+        content = b"".join(map(write_event, [first | {"pair": summary}, *others])) + self.protocol.stream_end
+        return with_headers(
+            Response(content, media_type="text/event-stream"), [("Cache-Control", "no-cache"), *headers]
+        )
+
+
+def describe_choice(choice: Choice) -> Record:
+    """Say what was chosen and why. This holds no candidate's text, as a client may pass it all on to its user."""
+    candidates = [
+        {"samples": len(each.samples), "kind": each.kind, "vetoed": each.vetoed, "poor": each.poor}
+        | ({"defect": each.defect} if each.defect else {})
+        for each in choice.candidates
+    ]
+    described = {
+        "reason": choice.reason,
+        "chosen": choice.chosen,
+        "fallback": choice.fallback,
+        "hand_off": choice.hand_off,
+        "candidates": candidates,
+        "details": [candidate.details for candidate in choice.candidates],
+    }
+    return {name: value for name, value in described.items() if value is not None}
+
+
+def cost_of(answers: Sequence[Answer]) -> Record:
+    usage = total_usage(answer.body.get("usage") for answer in answers)
+    return {"samples": sum(len(answer.choices) for answer in answers)} | token_counts(usage)
+
+
+def chosen_answer(exchange: Exchange, answers: Sequence[Answer], choice: Choice) -> Answer:
+    """Build the answer that goes out: the upstream's own for the chosen sample, with the usage of all the samples."""
+    owners = [answer for answer in answers for _ in answer.choices]
+    if choice.chosen is None:
+        fixed = exchange.protocol.fixed_answer(choice.text, exchange.body.get("model"))
+        answer = Answer(fixed, exchange.protocol.chat_choices(fixed), {})
+    else:
+        answer = owners[choice.candidates[choice.chosen].samples[0]]
+    body = answer.body | ({"usage": choice.usage} if choice.usage else {})
+    choices = answer.choices
+    if exchange.protocol.has_n:
+        drawn = [each for owner in answers for each in owner.choices]
+        choices = (choices if choice.chosen is None else []) + [drawn[sample] for sample in _ranked_samples(choice)]
+        choices = body["choices"] = [each | {"index": i} for i, each in enumerate(choices[: exchange.wanted])]
+    return Answer(body, choices, answer.headers)
+
+
+def _ranked_samples(choice: Choice) -> list[int]:
+    """List the chosen sample, the other candidates from best to worst, then their duplicates. None is vetoed."""
+
+    def rank(index: int) -> tuple[bool, bool, float]:
+        candidate = choice.candidates[index]
+        return index != choice.chosen, candidate.poor, -candidate.details.get("score", 0)
+
+    allowed = sorted((index for index, each in enumerate(choice.candidates) if not each.vetoed), key=rank)
+    firsts = [(choice.candidates[index], 0) for index in allowed]
+    repeats = [(each, place) for each, _ in firsts for place in range(1, len(each.samples))]
+    ordered = sorted(firsts + repeats, key=lambda pair: bool(pair[0].defect))
+    return [candidate.samples[place] for candidate, place in ordered]
