@@ -2,6 +2,8 @@
 
     python -m benchmarks.read_logs --dialogues 50000 500000 --forms jsonl rows.csv
 
+`calls.jsonl` has a record for each model call: 5.8 for each dialogue, at the default length.
+
 Each figure is from a fresh process, and includes starting Python and importing the package.
 """
 
@@ -22,7 +24,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-FORMS = ("jsonl", "jsonl.gz", "json", "parquet", "transcripts.csv", "rows.csv", "rows.xlsx")
+FORMS = ("jsonl", "jsonl.gz", "json", "parquet", "transcripts.csv", "rows.csv", "calls.jsonl", "rows.xlsx")
+SYSTEM = "You run the desk of a bicycle repair shop. Be brief, and never guess a price. " * 6
 READ = "import sys; from pair_agent.logs.load import load_logs; assert len(load_logs(sys.argv[1])) == int(sys.argv[2])"
 
 
@@ -53,8 +56,20 @@ def table(records: Iterator[dict[str, Any]], form: str) -> Iterator[list[Any]]:
             yield [record["id"], clock.isoformat(), turn["role"], turn["content"], record["reward"]]
 
 
+def calls(records: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Yield a gateway's record for each reply. Only request ids name them, so the histories must join them."""
+    while batch := list(islice(records, 100)):  # a hundred dialogues are going on at once
+        turns = [(turn, record) for record in batch for turn in range(1, len(record["messages"]), 2)]
+        for turn, record in sorted(turns, key=lambda entry: entry[0]):
+            request = {"model": "m", "messages": [{"role": "system", "content": SYSTEM}, *record["messages"][:turn]]}
+            response = {"choices": [{"index": 0, "message": record["messages"][turn], "finish_reason": "stop"}]}
+            yield {"id": f"{record['id']}-{turn}", "request": request, "response": response, "reward": record["reward"]}
+
+
 def write(path: Path, form: str, count: int, messages: int) -> None:
     records = dialogues(count, messages)
+    if form == "calls.jsonl":
+        records = calls(records)
     if form == "parquet":
         import pyarrow as pa
         import pyarrow.parquet as pq

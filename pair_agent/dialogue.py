@@ -51,6 +51,10 @@ class Dialogue:
     """Higher is better. None is unknown, which is not failure."""
     group: str | None = None
     """Dialogues that share a group stay in one split."""
+    tools: tuple[str, ...] = ()
+    """The tools on offer, each as canonical JSON with its `name`, `description` and `parameters`."""
+    model: str | None = None
+    """The model or version of the agent that spoke. It is never part of what a reward model reads."""
 
     @property
     def actions(self) -> list[int]:

@@ -1,6 +1,7 @@
 """Which dialogues and turns are fit to judge a model by, and reading logs as the model's own were read."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,7 @@ from pair_agent.progress import say
 from pair_agent.reward.seen import Seen, training_settings
 from pair_agent.reward.text import Mask
 
-_INHERITED = ("_field", "_role", "outcome_map", "_share")
+_INHERITED = ("_field", "_role", "outcome_map", "outcome_where", "_share", "_pattern", "ignore_part", "keep_private")
 """Settings with these endings say what logs mean. The others describe one file."""
 _PLEASANTRY = re.compile(
     r"\b(good ?bye|bye|farewell|take care|you('re| are) (very |most )?welcome|my pleasure|no problem|all set"
@@ -56,9 +57,13 @@ def load_logs_for(model: Path, sources: Any, config: EvalConfig) -> Logs:
     """Read logs as the model's were read, except where `config` says otherwise."""
     if isinstance(sources, Logs):
         return sources
+    trained_with = training_settings(model) if config.inherit else {}
+    lacks_outcome_file = trained_with.get("outcome_file") and not (
+        config.outcome_file or config.outcome_field or config.ratings
+    )
     inherited = {
         name: value
-        for name, value in (training_settings(model) if config.inherit else {}).items()
+        for name, value in trained_with.items()
         if name.endswith(_INHERITED)
         and name != "label_field"
         and name not in config.model_fields_set
@@ -66,18 +71,35 @@ def load_logs_for(model: Path, sources: Any, config: EvalConfig) -> Logs:
     }
     if not config.outcome_file:
         inherited.pop("outcome_id_field", None)
+        inherited.pop("outcome_where", None)
     flags = ", ".join(map(flag, inherited))
     if inherited:
         say(f"Reading with the model's {flags}.")
     try:
         logs = load_logs(sources, type(config)(**dict(config) | inherited))
     except PairError as error:
+        if lacks_outcome_file and str(error).startswith("--outcome-field"):
+            raise _ask_for_outcome_file(trained_with) from None
         if inherited:
             raise PairError(f"{error} If the model's {flags} do not suit these logs, pass --no-inherit.") from None
         raise
+    if lacks_outcome_file and np.isnan(logs.outcomes).all() and not logs.from_triples:
+        raise _ask_for_outcome_file(trained_with)
     for note in logs.notes:
         say(note)
     return logs
+
+
+def _ask_for_outcome_file(trained_with: dict[str, Any]) -> PairError:
+    flags = ["--outcome-file", str(trained_with["outcome_file"])]
+    if trained_with.get("outcome_sheet"):
+        flags += ["--outcome-sheet", trained_with["outcome_sheet"]]
+    for condition in trained_with.get("where") or ():
+        flags += ["--where", condition]
+    return PairError(
+        f"These logs have no outcomes, and the model was trained with {shlex.join(flags)}. Pass that file or its like "
+        "for these logs or, to go on without outcomes, --no-inherit."
+    )
 
 
 def closing_turns(dialogues: Sequence[Dialogue]) -> Mask:

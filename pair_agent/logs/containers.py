@@ -1,5 +1,6 @@
 """Any one file, or standard input, as a stream of records: unpacking, decoding and JSON."""
 
+import codecs
 import gzip
 import io
 import json
@@ -13,7 +14,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, TextIO
 
-import chardet
 import orjson
 
 from pair_agent.errors import PairError
@@ -128,11 +128,11 @@ def _scan_text(suffix: str, head: bytes, stream: IO[bytes], origin: Origin, opti
             raise PairError(f"it is {kind}")
     if head[257:262] == b"ustar":
         raise PairError("it is a tar archive. Unpack it and pass the folder")
-    is_json = suffix in _JSON or head.startswith((b"{", b"[{", b"[\n"))  # JSON is always Unicode
-    choices = UNICODE if is_json else UNICODE + CODE_PAGES
-    encoding = options.file_encoding or detect_encoding(head, choices)
-    if not options.file_encoding and not encoding.startswith("utf"):
-        origin.note(f"Text was read as {encoding}. If letters look wrong, pass --file-encoding.")
+    encoding = options.file_encoding or _BYTE_ORDER_MARKS.get(head[:4]) or _BYTE_ORDER_MARKS.get(head[:2], "utf-8")
+    if encoding == "utf-8" and head[:200].count(0) > 2:
+        raise PairError(
+            "it is not UTF-8 text. If it is text, name its encoding with --file-encoding, such as utf-16-le"
+        )
     text = open_text(stream, encoding)
     start = head.decode(encoding, "replace").lstrip("\ufeff").lstrip()
     is_transcript = suffix not in _JSON and transcripts.opens_with_speaker(start, Roles(options, origin))
@@ -153,9 +153,12 @@ def _has_header(start: str, options: LogOptions) -> bool:
 
 
 HEAD_BYTES = 1 << 18
-UNICODE = ("utf-8", "utf-8-sig", "utf-16")
-CODE_PAGES = ("cp1252", "cp1250", "cp1251", "gb18030", "cp932", "cp949")
-"""What spreadsheets on Windows write when asked for plain CSV."""
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+}
 
 
 class _PeekableStream(io.RawIOBase):
@@ -190,12 +193,6 @@ def open_bytes(path: str | Path) -> Iterator[tuple[bytes, IO[bytes]]]:
         if stream.head.startswith(b"\x1f\x8b"):
             stream = _PeekableStream(stack.enter_context(gzip.GzipFile(fileobj=stream)), packed=stream)
         yield stream.head, io.BufferedReader(stream)
-
-
-def detect_encoding(head: bytes, choices: tuple[str, ...]) -> str:
-    found = chardet.detect(head, max_bytes=HEAD_BYTES, include_encodings=choices, no_match_encoding="utf-8")
-    # What follows an ASCII start may go beyond ASCII.
-    return found["encoding"].lower() if found["encoding"] and not head.isascii() else "utf-8"
 
 
 def open_text(stream: IO[bytes], encoding: str) -> TextIO:

@@ -1,16 +1,18 @@
-"""What a message holds: text, thinking, tool calls, and tool results with their errors."""
+"""Text, thinking, tool calls, their results and their schemas, as each vendor writes them."""
 
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
-
-import orjson
 
 from pair_agent.dialogue import ToolCall
 from pair_agent.errors import PairError
-from pair_agent.logs.records import Record
+from pair_agent.logs.names import first, fold
+from pair_agent.logs.records import Origin, Record
+from pair_agent.logs.tool_errors import error_mark
 from pair_agent.logs.values import (
     check_nesting,
     clean,
+    encodable,
     from_json,
     is_blank,
     missing,
@@ -20,21 +22,36 @@ from pair_agent.logs.values import (
     to_json,
 )
 
-THOUGHTS = (
-    "thinking",
-    "redacted_thinking",
-    "reasoning",
-    "reasoning_text",
-    "reasoning_content",
-    "summary_text",
-    "thought",
+# A part's kind is its `type` or, as in Gemini and Bedrock, the name of its one filled field. These are folded.
+_TEXTS = re.compile(r"(input|output|plain)?text|refusal")
+_WRAPPERS = re.compile(r"messagecontent|guardcontent|citationscontent|searchresult|toolinvocation")
+_CALLS = re.compile(r".*tooluse|.+call|executablecode|program|mcpapprovalrequest")
+_RESULTS = re.compile(r".*toolresult|.+output|.*toolcall(response|result)|functionresponse|codeexecutionresult")
+_UNSPOKEN = re.compile(
+    r"(redacted)?(thinking|reasoning).*|thought|summarytext|cachepoint|source(url|document)?|itemreference"
+    r"|compaction.*|mcplisttools|(mcp|tool)approvalresponse|toolapprovalrequest|additionaltools|configurationupdate"
+    r"|currenttimereminder"
 )
-"""Never seen by the user, and not part of a reply."""
-CALLS = ("tool_use", "server_tool_use", "mcp_tool_use", "tool_call", "tool-call", "function_call")
-RESULTS = ("tool_result", "tool-result", "mcp_tool_result", "web_search_tool_result", "function_call_output")
-_TEXTS = ("text", "input_text", "output_text", "refusal")
+"""Thinking and bookkeeping, which nobody said."""
 _MEDIA = ("image", "audio", "video", "document", "file")
+_ATTACHMENTS = re.compile(rf".*({'|'.join(_MEDIA)}).*|blob|uri|inlinedata|containerupload|computerscreenshot")
+_KINDS = (_TEXTS, _WRAPPERS, _CALLS, _RESULTS, _UNSPOKEN, _ATTACHMENTS)
 
+_ARGUMENTS = ("arguments", "input", "args", "parameters", "action", "operation")
+_OUTPUTS = (
+    "content",
+    "tool_result",
+    "output",
+    "outputs",
+    "result",
+    "results",
+    "response",
+    "tools",
+    "errorText",
+    "error",
+)
+_IDS = ("tool_call_id", "call_id", "tool_use_id", "toolCallId", "toolUseId", "id")
+_NOT_ARGUMENTS = frozenset(["type", "status", "container_id", "fingerprint", *_IDS, *_OUTPUTS])
 
 _THINKING_TAG = r"(?:\w+:)?(?:think|thinking|thought|reasoning|scratchpad)"
 _THINKING_END = re.compile(
@@ -49,18 +66,193 @@ _THINKING_MARK = re.compile(
 _CODE_OR_THINKING = re.compile(rf"```(?s:.*?)```|`[^`\n]*`|{_THINKING_MARK.pattern}", re.IGNORECASE)
 
 
+class Call(NamedTuple):
+    call: ToolCall
+    id: str
+
+
 class Result(NamedTuple):
     text: str
     is_error: bool | None
     """None where the format has no mark."""
-    call_id: str
+    id: str
 
 
-class Content(NamedTuple):
-    text: str
-    calls: tuple[ToolCall, ...] = ()
-    results: tuple[Result, ...] = ()
-    call_ids: tuple[str, ...] = ()
+Piece = str | Call | Result | None
+"""A text, a call or a result. None ends a step, where one message holds several of the model's replies."""
+
+
+class PartReader:
+    """A part reader turns a message's content into pieces, and refuses a part that it does not understand."""
+
+    def __init__(self, origin: Origin, ignored: Iterable[str] = ()) -> None:
+        self._origin = origin
+        self._ignored = {fold(kind) for kind in ignored}
+
+    def read(self, content: Any) -> list[Piece]:
+        """Read a string, null, one part or a list of parts. Media become a word such as `[image]`."""
+        content = plain(content)
+        if not isinstance(content, list | tuple | dict):
+            return [scalar(content)]
+        check_nesting(content)
+        parts = [content] if isinstance(content, dict) else content
+        return [piece for part in parts for piece in self._read_part(plain(part))]
+
+    def results(self, message: Record, content: Any) -> list[Result]:
+        """Read a tool's message. Its content is the result, or a list of parts that are results."""
+        if isinstance(content, list) and content and all(_is_result_part(part) for part in content):
+            results = [piece for piece in self.read(content) if isinstance(piece, Result)]
+        else:
+            results = [Result(self.output_text(content), None, "")]
+        mark, own_id = error_mark(message), _id_of(message)
+        return [Result(text, own if mark is None else mark, name or own_id) for text, own, name in results]
+
+    def tool_pieces(self, parts: list[Any]) -> list[Piece]:
+        """Read only the calls and results among these parts."""
+        tools = [
+            part
+            for part in parts
+            if isinstance(part, dict) and ("toolCallId" in part or is_item({"type": _kind_and_body(part)[0]}))
+        ]
+        return self.read(tools)
+
+    def output_text(self, output: Any) -> str:
+        """Return a tool's output as text. Unlike a reply, it may be any JSON."""
+        if not isinstance(output, list | tuple | dict):
+            return clean(scalar(output))
+        if isinstance(output, list) and output and all(map(_is_output_part, output)):
+            return clean("\n".join(piece for piece in self.read(output) if isinstance(piece, str)))
+        check_nesting(output)
+        return clean(to_json(_without_nulls(output) if self._origin.padded else output))
+
+    def _read_part(self, part: Any) -> Iterator[Piece]:
+        if not isinstance(part, dict):
+            yield scalar(part)
+            return
+        written, body = _kind_and_body(part)
+        kind = fold(written)
+        if kind in self._ignored or _UNSPOKEN.fullmatch(kind) or written.startswith("data-"):
+            return
+        if kind == "stepstart":
+            yield None
+        elif _TEXTS.fullmatch(kind):
+            text = _first(body, "text", "refusal", "value", "content")
+            yield scalar(text.get("value") if isinstance(text, dict) else text)
+        elif kind == "json":
+            yield self.output_text(part.get("json"))
+        elif "toolCallId" in body and body.get("state"):
+            yield from self._call_with_result(written, {"name": written.removeprefix("tool-")} | body)
+        elif _CALLS.fullmatch(kind):
+            yield from self._call_with_result(written, body)
+        elif _RESULTS.fullmatch(kind):
+            yield self._result(kind, body)
+        elif _WRAPPERS.fullmatch(kind):
+            yield from self.read(body if kind == "messagecontent" else _first(body, "content", "text", "image"))
+        elif _ATTACHMENTS.fullmatch(kind):
+            yield _medium(kind, body)
+        elif kind and isinstance(text := _first(body, "text", "content", "value"), str):
+            yield text
+        elif kind:
+            raise PairError(
+                f"a part of type {shown(written)} is not understood. To drop such parts, pass --ignore-part"
+            )
+        else:
+            raise PairError(
+                f"cannot find the text in {shown(part)}. Name its field with --text-field, as in content.body"
+            )
+
+    def _call_with_result(self, kind: str, part: Record) -> Iterator[Piece]:
+        """Read a call. A tool that the provider runs is named after its kind, and may hold its own result."""
+        if not _first(part, "name", "toolName", "function", "tool_call", "custom") and not _needs_name(kind):
+            rest = {key: value for key, value in part.items() if key not in _NOT_ARGUMENTS and value is not None}
+            part = part | {"name": kind.removesuffix("_call"), "arguments": _first(part, *_ARGUMENTS) or rest}
+        yield _read_call(part, self._origin.padded)
+        if kind == "image_generation_call" and part.get("result"):
+            part = part | {"result": "[image]"}
+        if _first(part, *_OUTPUTS) is not None or error_mark(part):
+            yield self._result(fold(kind), part)
+
+    def _result(self, kind: str, part: Record) -> Result:
+        output, mark = _first(part, *_OUTPUTS), error_mark(part)
+        if isinstance(output, dict):
+            output_type = str(output.get("type"))
+            if output_type.startswith("error-") or output_type.endswith("_error") or output_type == "execution-denied":
+                mark = True
+            filled = [key for key, value in output.items() if value is not None]
+            if kind == "toolresult" and {"type", "value"} <= set(filled):  # Vercel says what type an output has
+                output = output["value"]
+            elif kind == "functionresponse" and filled in (["output"], ["result"]):  # Gemini demands an object
+                output = output[filled[0]]
+            elif output_type == "computer_screenshot":
+                output = "[image]"
+        return Result(self.output_text(output), mark, _id_of(part))
+
+
+def is_item(message: Record) -> bool:
+    """Tell whether an entry among messages is a call, a result or thinking of its own, as in the Responses API."""
+    kind = message.get("type")
+    return isinstance(kind, str) and any(known.fullmatch(fold(kind)) for known in (_CALLS, _RESULTS, _UNSPOKEN))
+
+
+def plain(value: Any) -> Any:
+    """Return an SDK's pydantic object as a dict."""
+    return value.model_dump() if hasattr(value, "model_dump") and not isinstance(value, type) else value
+
+
+def read_calls(value: Any, padded: bool) -> tuple[ToolCall, ...]:
+    """Read `tool_calls`, a legacy `function_call`, or the JSON text of either."""
+    return tuple(call for call, _ in read_calls_with_ids(value, padded))
+
+
+def read_calls_with_ids(value: Any, padded: bool) -> list[Call]:
+    value = parse_cell(plain(value))
+    if missing(value):
+        return []
+    return [_read_call(call, padded) for call in (value if isinstance(value, list | tuple) else [value])]
+
+
+def _read_call(call: Any, padded: bool) -> Call:
+    call = plain(call)
+    call_id = ""
+    for wrapper in ("tool_call", "function", "custom"):
+        if isinstance(call, dict):
+            call_id = call_id or _id_of(call)
+            call = call[wrapper] if isinstance(call.get(wrapper), dict) else call
+    name = _first(call, "toolName", "name") if isinstance(call, dict) else None
+    if not isinstance(name, str) or is_blank(name):
+        raise PairError(f"a tool call needs a name and arguments, but is {shown(call)}")
+    arguments = _first(call, *_ARGUMENTS)
+    if is_blank(arguments):
+        arguments = {}
+    elif isinstance(arguments, str):
+        text = clean(arguments)
+        try:
+            arguments = from_json(text)
+        except ValueError:
+            return Call(ToolCall(clean(name), text), call_id)
+    elif padded:
+        arguments = _without_nulls(arguments)
+    return Call(ToolCall(clean(name), clean(to_json(arguments))), call_id)
+
+
+def tool_schemas(raw: Any) -> Iterator[Record]:
+    """Yield each tool as `name`, `description` and `parameters`. One that the provider runs stays as it is."""
+    raw = parse_cell(raw)
+    if isinstance(raw, list | tuple):
+        for tool in raw:
+            yield from tool_schemas(tool)
+    if not isinstance(raw, dict):
+        return
+    raw = {key: value for key, value in raw.items() if value is not None}
+    wrappers = ("tools", "function", "function_declarations", "tool_spec", "tool", "json_schema", "tool.json_schema")
+    if wrapper := first(raw, wrappers):
+        yield from tool_schemas(raw[wrapper])
+    elif key := first(raw, ("parameters", "input_schema", "parameters_json_schema")):
+        schema = parse_cell(raw[key])
+        schema = schema.get("json", schema) if isinstance(schema, dict) else schema
+        yield {field: raw[field] for field in ("name", "description") if field in raw} | {"parameters": schema}
+    elif raw and "cachePoint" not in raw:
+        yield {key: value for key, value in raw.items() if value != "function"}
 
 
 def without_thinking(text: str) -> str:
@@ -89,207 +281,71 @@ def without_thinking(text: str) -> str:
     return "".join([*kept, text[kept_until:]]).strip()
 
 
-def call_id(holder: Any) -> str:
-    """Return the id by which a call and its result name each other, or "" if there is none."""
-    holder = plain(holder)
-    keys = ("tool_call_id", "call_id", "tool_use_id", "toolCallId", "id")
-    return str(_first(holder, *keys) or "") if isinstance(holder, dict) else ""
-
-
-def call_ids(value: Any) -> tuple[str, ...]:
-    """Return the ids of the calls that `read_calls` reads from this value."""
-    value = parse_cell(plain(value))
-    return () if missing(value) else tuple(map(call_id, value if isinstance(value, list | tuple) else [value]))
-
-
-def plain(value: Any) -> Any:
-    """Return an SDK's pydantic object as a dict."""
-    return value.model_dump() if hasattr(value, "model_dump") and not isinstance(value, type) else value
-
-
-def read_content(value: Any, padded: bool) -> Content:
-    """Read a string, null, or a list of parts. Media become a word such as `[image]`."""
-    value = plain(value)
-    if not isinstance(value, list | tuple | dict):
-        return Content(clean(scalar(value)))
-    check_nesting(value)
-    texts: list[str] = []
-    calls: list[ToolCall] = []
-    results: list[Result] = []
-    ids: list[str] = []
-    for part in map(plain, [value] if isinstance(value, dict) else value):
-        kind = _kind(part)
-        if kind in CALLS:
-            calls.append(_read_call(part, padded))
-            ids.append(call_id(part))
-        elif kind in RESULTS:
-            text = read_result(_first(part, "content", "tool_result", "output", "result"), padded)
-            results.append(Result(text, error_mark(part), call_id(part)))
-        elif kind not in THOUGHTS:
-            texts.append(_part_text(part, kind))
-    return Content(clean("\n".join(filter(None, texts))), tuple(calls), tuple(results), tuple(ids))
-
-
-def read_result(value: Any, padded: bool) -> str:
-    """Return a tool's output as text. Unlike a reply, it may be any JSON."""
-    if not isinstance(value, list | tuple | dict):
-        return clean(scalar(value))
-    if isinstance(value, list) and value and all(isinstance(part, dict) and is_part(part) for part in value):
-        content = read_content(value, padded)
-        return clean("\n".join([*(result.text for result in content.results), content.text]))
-    return clean(to_json(_without_nulls(value) if padded else value))
-
-
-def read_calls(value: Any, padded: bool) -> tuple[ToolCall, ...]:
-    """Read `tool_calls`, a legacy `function_call`, or the JSON text of either."""
-    value = parse_cell(plain(value))
-    if missing(value):
-        return ()
-    return tuple(_read_call(call, padded) for call in (value if isinstance(value, list | tuple) else [value]))
-
-
-def _read_call(call: Any, padded: bool) -> ToolCall:
-    call = plain(call)
-    for wrapper in ("tool_call", "function", "custom"):
-        if isinstance(call, dict) and isinstance(call.get(wrapper), dict):
-            call = call[wrapper]
-    name = _first(call, "name", "toolName") if isinstance(call, dict) else None
-    if not isinstance(name, str) or is_blank(name):
-        raise PairError(f"a tool call needs a name and arguments, but is {shown(call)}")
-    arguments = _first(call, "arguments", "input", "args", "parameters")
-    if is_blank(arguments):
-        arguments = {}
-    elif isinstance(arguments, str):
-        text = clean(arguments)
-        try:
-            arguments = from_json(text)
-        except ValueError:
-            return ToolCall(clean(name), text)
-    elif padded:
-        arguments = _without_nulls(arguments)
-    return ToolCall(clean(name), clean(to_json(arguments)))
-
-
-def _kind(part: Any) -> str:
-    if not isinstance(part, dict):
-        return "text"
-    if part.get("thought") is True or part.get("reasoningContent") is not None:
-        return "thinking"
+def _kind_and_body(part: Record) -> tuple[str, Record]:
+    """Return a part's kind as it is written, and the object that holds its fields. The kind is "" if unknown."""
+    if part.get("thought") is True:
+        return "thought", part
     kind = part.get("type")
-    return kind if isinstance(kind, str) else "text" if part.get("text") is not None else ""
+    if not isinstance(kind, str) and isinstance(part.get("text"), str):
+        return "text", part
+    if isinstance(kind, str):
+        return kind, part["toolInvocation"] if isinstance(part.get("toolInvocation"), dict) else part
+    filled = {str(key): value for key, value in part.items() if value is not None}
+    for key, value in filled.items():
+        if isinstance(value, dict) and fold(key) != "videometadata" and any(k.fullmatch(fold(key)) for k in _KINDS):
+            return key, value
+    if "text" in filled or "json" in filled:
+        return "text" if "text" in filled else "json", part
+    if {fold(key) for key in filled} == {"thoughtsignature"}:
+        return "thought", part
+    is_one_object = len(filled) == 1 and isinstance(next(iter(filled.values())), dict)
+    return next(iter(filled)) if is_one_object else "", part
 
 
-def is_part(part: dict[str, Any]) -> bool:
-    kind = part.get("type")
-    return kind in (*RESULTS, "image", "image_url") or (kind in _TEXTS and isinstance(part.get("text"), str))
+def _needs_name(kind: str) -> bool:
+    return fold(kind).endswith(("tooluse", "toolcall", "functioncall"))
 
 
-def _part_text(part: Any, kind: str) -> str:
+def _is_result_part(part: Any) -> bool:
+    """Tell whether a part of a tool's message is a whole result, and not some of a result's data."""
+    kind = fold(_kind_and_body(part)[0]) if isinstance(part, dict) else ""
+    return bool(_RESULTS.fullmatch(kind)) and ("tool" in kind or "function" in kind)
+
+
+def _is_output_part(part: Any) -> bool:
+    """Tell whether an entry of a tool's output is a part of text or media, and not data that the tool returned."""
     if not isinstance(part, dict):
-        return scalar(part)
-    text = _first(part, "text", "refusal", "value", "content")
-    if kind in _TEXTS:
-        return scalar(text.get("value") if isinstance(text, dict) else text)
-    if not kind:
-        raise PairError(f"cannot find the text in {shown(part)}. Name its field with --text-field, as in content.body")
-    if medium := next((medium for medium in _MEDIA if medium in kind), None):
-        return f"[{medium}]"
-    return text if isinstance(text, str) else f"[{kind}]"
+        return False
+    kind = part.get("type")
+    if isinstance(kind, str):
+        is_text = bool(_TEXTS.fullmatch(fold(kind))) and isinstance(_first(part, "text", "content"), str)
+        return is_text or kind in ("image", "image_url", "input_image")
+    return [key for key, value in part.items() if value is not None] in (["text"], ["json"], ["image"], ["document"])
 
 
-def _first(holder: dict[str, Any], *keys: str) -> Any:
-    return next((holder[key] for key in keys if holder.get(key) is not None), None)
+def _medium(kind: str, part: Record) -> str:
+    declared = str(_first(part, "modality", "mimeType", "mime_type", "mediaType"))
+    for medium in _MEDIA:
+        if declared.startswith(medium) or medium in kind:
+            return f"[{medium}]"
+    return "[file]"
+
+
+def _id_of(holder: Record) -> str:
+    name = _first(holder, *_IDS)
+    if isinstance(name, str):
+        return encodable(name)
+    return "" if name is None else shown(name)
+
+
+def _first(holder: Record, *keys: str) -> Any:
+    for key in keys:
+        if holder.get(key) is not None:
+            return holder[key]
+    return None
 
 
 def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-_FLAGS = ("is_error", "isError")
-_FAILED = ("error", "failed", "failure", "output-error", "output-denied")
-_NO_ERROR = ("", "none", "null", "false", "no", "0", "ok", "success", "no error", "no errors", "n/a")
-_ERROR_FIELDS = frozenset(["status", "message", "reason", "detail", "details", "code"])
-_ERROR_START = re.compile(
-    r"""[\s\[(<*#"'❌⚠️]{0,6}(?:
-        (?:(?:tool|api|http|server|internal|fatal|validation|execution|unexpected|sql)[ _]){0,2}(?:error|exception)
-            (?:\ code)?(?:\ ?\(?[A-Z]{0,4}\d+\)?(?:\ \(\w+\))?)?\**\ ?(?:[:：\]>!]|-\ |\.?\s*\Z)
-            (?!\**\s*(?:none|null|false|0)[\s.]*(?:\n|\Z))
-      | error\ (?:while|when|during|in\ (?:tool|call)|occurred|(?!handling|logging|reporting|tracking)\w+ing\b)
-      | (?-i:(?:\w+\.){0,5}[A-Z]\w{1,60}(?:Error|Exception))(?:[:(]|\Z)
-      | tool_use_error>
-      | (?:an?\ )?(?:unexpected\ |internal\ )?(?:error|exception)\ (?:has\ )?occurred
-      | (?:failed|unable)\ to\ \w | (?:failed|failure|fatal)\ ?[:!]
-      | (?:tool|tool\ call|tool\ execution|command|request)\ (?:failed|timed\ out)\b
-      | permission\ denied
-      | (?:HTTP(?:/[\d.]+)?\ )[45]\d\d\b
-      | [45]\d\d\ (?:client\ error|server\ error|bad\ |unauthori[sz]ed|forbidden|not\ found|too\ many|internal\ server
-            |service\ unavailable)
-      | (?:错误|エラー|오류|fehler|erreur|erro|errore|ошибка)\ ?[:：]
-    )""",
-    re.IGNORECASE | re.VERBOSE,
-)
-_TRACEBACK = re.compile(r"^Traceback \(most recent call last\):", re.MULTILINE)
-_JSON_HINT = re.compile(
-    r'"(?:errors?|error_message|errorMessage|is_error|isError|success|ok|status_?[cC]ode)"'
-    r'|"status": ?"?(?:[eEfF45])'
-)
-
-
-def error_mark(result: Record) -> bool | None:
-    """Return what a result's message or part says of itself, or None if it says nothing."""
-    for key in _FLAGS:
-        if result.get(key) not in (None, ""):
-            return _is_set(result[key])
-    status = str(result.get("status") or result.get("state")).lower()
-    if status in _FAILED or _is_set(result.get("error")):
-        return True
-    # LangChain, whose results have the type "tool", writes "success" unless it is told otherwise.
-    if status == "success" and result.get("type") != "tool":
-        return False
-    return None
-
-
-def reads_as_error(text: str, pattern: str | None = None) -> bool:
-    """Judge a result that has no mark. A `pattern` takes the place of the usual texts, and "none" matches nothing."""
-    if pattern == "none":
-        return False
-    if text.startswith("{") and _JSON_HINT.search(text) and _is_error_object(text):
-        return True
-    if pattern:
-        return re.search(pattern, text) is not None
-    if _ERROR_START.match(text):
-        return True
-    return "Traceback" in text and _TRACEBACK.search(text) is not None
-
-
-def _is_error_object(text: str) -> bool:
-    """Only the top level counts: a failed payment inside an order is data, and the look-up worked."""
-    try:
-        result = orjson.loads(text)
-    except ValueError:
-        return False
-    for key in _FLAGS:
-        if isinstance(result.get(key), bool):
-            return bool(result[key])
-    for key in ("success", "ok"):
-        if isinstance(result.get(key), bool):
-            return not result[key]
-    if any(_is_set(result.get(key)) for key in ("error", "error_message", "errorMessage")):
-        return True
-    if isinstance(result.get("errors"), list) and result["errors"] and not result.get("data"):
-        return True
-    status = str(result.get("status_code") or result.get("statusCode") or result.get("status")).lower()
-    if status == "error" or re.fullmatch(r"[45]\d\d", status):
-        return True
-    # Beside other fields, "failed" is the state of the thing that was looked up.
-    return status in _FAILED and result.keys() <= _ERROR_FIELDS
-
-
-def _is_set(value: Any) -> bool:
-    if isinstance(value, str):
-        return value.strip().lower() not in _NO_ERROR
-    if isinstance(value, float):  # a measurement such as 0.03 is no flag
-        return value == 1
-    return bool(value)

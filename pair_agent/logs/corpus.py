@@ -8,6 +8,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, overload
 
 import numpy as np
@@ -19,6 +20,7 @@ from pair_agent.dialogue import Dialogue, Message, ToolCall
 from pair_agent.errors import PairError
 from pair_agent.files import temporary_file
 from pair_agent.logs.options import LogOptions
+from pair_agent.logs.overlaps import Extension, find_extensions, opening_key
 from pair_agent.logs.records import ReadReport
 from pair_agent.logs.values import shown
 
@@ -118,6 +120,9 @@ class Logs(Sequence[Dialogue]):
     """This sequence holds dialogues in the order of their sources. Each array has one entry for each dialogue."""
 
     _spool: Spool
+    _tools: list[tuple[str, ...]]
+    _logged_outcomes: NDArray[np.float64]
+    """These go by slot. They stay as the logs gave them, even where a copy gets other `outcomes`."""
     _slots: NDArray[np.int64]
     ids: list[str]
     outcomes: NDArray[np.float64]
@@ -143,8 +148,14 @@ class Logs(Sequence[Dialogue]):
     def __getitem__(self, index: int | slice) -> Dialogue | list[Dialogue]:
         if isinstance(index, slice):
             return [self[position] for position in range(len(self))[index]]
-        _, outcome, group, messages = self._spool[self._slots[index]]
-        return Dialogue(self.ids[index], unpack(messages), outcome, group)
+        _, tools, group, messages, model = self._spool[self._slots[index]]
+        outcome = float(self._logged_outcomes[self._slots[index]])
+        known = None if math.isnan(outcome) else outcome
+        return Dialogue(self.ids[index], unpack(messages), known, group, self._tools[tools], model)
+
+    def rescale_outcomes(self, unit: float) -> None:
+        self.outcomes = (self.outcomes / unit).round(10)
+        self._logged_outcomes = (self._logged_outcomes / unit).round(10)
 
     def __iter__(self) -> Iterator[Dialogue]:
         return map(self.__getitem__, range(len(self)))
@@ -158,6 +169,18 @@ def digest(messages: Iterable[Message]) -> int:
     return xxh3_64_intdigest(orjson.dumps([(m.role, m.text if m.tool_calls else m.content) for m in messages]))
 
 
+def _has_annotations(messages: Iterable[Message]) -> bool:
+    return any(message.reward is not None or message.labels for message in messages)
+
+
+class Snapshot(IntEnum):
+    """Some logs write a dialogue again after each turn. This says of which dialogues a record may be a snapshot."""
+
+    NEVER = 0
+    OF_ITS_ID = 1
+    OF_ANY_ID = 2
+
+
 class LogsBuilder:
     """A builder takes dialogues one at a time. Their text goes to disk, and only their hashes stay in memory."""
 
@@ -168,17 +191,28 @@ class LogsBuilder:
         self._positions, self._lengths, self._outcomes, self._given = array("q"), array("q"), array("d"), array("b")
         self._digests, self._groups = array("Q"), array("Q")
         self._owners, self._ties = array("q"), array("Q")
+        self._openings, self._snapshots = array("q"), array("b")
+        self._tools: dict[tuple[str, ...], int] = {}
 
-    def add(self, dialogue: Dialogue, where: str, position: int, split: str = "", ties: Iterable[int] = ()) -> None:
+    def add(
+        self,
+        dialogue: Dialogue,
+        where: str,
+        position: int,
+        split: str = "",
+        ties: Iterable[int] = (),
+        snapshot: Snapshot = Snapshot.NEVER,
+    ) -> None:
         """Keep a dialogue, at its `position` among the records. One with an empty id is named after its text."""
-        if not any(message.role == "agent" and not message.context for message in dialogue.messages):
+        if not dialogue.actions:
             self._report.ignore(where, "the dialogue has no agent turn")
             return
-        if not any(message.text for message in dialogue.messages):
+        if not any(message.content or message.tool_calls for message in dialogue.messages):
             self._report.ignore(where, "the dialogue has no text")
             return
         text = digest(dialogue.messages)
-        slot = self._spool.append((where, dialogue.outcome, dialogue.group, pack(dialogue.messages)))
+        tools = self._tools.setdefault(dialogue.tools, len(self._tools))
+        slot = self._spool.append((where, tools, dialogue.group, pack(dialogue.messages), dialogue.model))
         group = xxh3_64_intdigest(dialogue.group.encode(), seed=1) if dialogue.group else 0
         name = xxh3_64_intdigest(dialogue.id.encode(), seed=2) if dialogue.id else 0
         links = [text, *filter(None, (group, name)), *ties]
@@ -191,18 +225,27 @@ class LogsBuilder:
         self._given.append(SPLITS.index(split) if split else -1)
         self._digests.append(text)
         self._groups.append(group)
+        self._openings.append(opening_key(dialogue.messages))
+        self._snapshots.append(snapshot)
 
     def finish(self, from_triples: bool) -> Logs | None:
         """Cluster and split the dialogues that were added. Return None if there are none."""
-        ids, conflicting = self._unique_ids(quiet=from_triples)
+        extensions = list(find_extensions(self._openings, self._messages))
+        for number, (shorter, longer, is_greeting) in enumerate(extensions):
+            members = [] if is_greeting else shorter + longer
+            self._owners.extend(members)
+            self._ties.extend([xxh3_64_intdigest(str(number).encode(), seed=3)] * len(members))
+        snapshots = self._find_snapshots(extensions)
+        ids, conflicting = self._unique_ids(snapshots, quiet=from_triples)
         slots = np.argsort(self._positions, kind="stable")
-        slots = slots[~np.isin(slots, conflicting)]
+        slots = slots[~np.isin(slots, [*conflicting, *snapshots])]
         if not len(slots):
             return None
         digests, groups = np.array(self._digests, np.uint64), np.array(self._groups, np.uint64)
         owners, ties = np.array(self._owners, np.int64), np.array(self._ties, np.uint64)
         grouped = groups > 0
         names = np.where(grouped, groups, digests)
+        names[[slot for slot in snapshots if not grouped[slot]]] = np.iinfo(np.uint64).max
         clusters = find_clusters(names, grouped, owners, ties)[slots]
         shares = (self._options.validation_share, self._options.test_share)
         splits = assign_splits(clusters, np.array(self._given, np.int8)[slots], *shares)
@@ -211,21 +254,68 @@ class LogsBuilder:
         largest = np.unique(clusters, return_counts=True)[1].max()
         if largest > max(20, len(slots) / 4):
             self._report.notes.append(
-                f"{largest:,} of the {len(slots):,} dialogues are tied by a group, an id or equal text and stay "
+                f"{largest:,} of the {len(slots):,} dialogues are tied by a group, an id or shared text and stay "
                 "together, so the splits are uneven."
             )
         outcomes = np.array(self._outcomes)[slots]
         return Logs(
-            self._spool, slots, [ids[s] for s in slots], outcomes, splits, clusters, digests[slots], from_triples
+            self._spool,
+            list(self._tools),
+            np.array(self._outcomes),
+            slots,
+            [ids[s] for s in slots],
+            outcomes,
+            splits,
+            clusters,
+            digests[slots],
+            from_triples,
         )
 
-    def _unique_ids(self, quiet: bool) -> tuple[list[str], list[int]]:
+    def _messages(self, slot: int) -> tuple[Message, ...]:
+        return unpack(self._spool[slot][3])
+
+    def _find_snapshots(self, extensions: list[Extension]) -> set[int]:
+        """Return the dialogues that are only earlier states of others, which take over their outcomes.
+
+        Under one id, that is any that another extends. Across ids it may be chance, so a quarter of the logs must be
+        such. Where a dialogue and its extension differ in outcome, each record was rated for itself, and all stay.
+        """
+        same_id: dict[int, list[int]] = {}
+        any_id: dict[int, list[int]] = {}
+        greetings: dict[int, list[int]] = {}
+        for shorter, longer, is_greeting in extensions:
+            by_id: dict[str, list[int]] = defaultdict(list)
+            for slot in longer:
+                by_id[self._ids[slot]].append(slot)
+            for slot in shorter:
+                if self._snapshots[slot] == Snapshot.NEVER or _has_annotations(self._messages(slot)):
+                    continue
+                if self._ids[slot] and self._ids[slot] in by_id:
+                    same_id[slot] = by_id[self._ids[slot]]
+                elif self._snapshots[slot] == Snapshot.OF_ANY_ID and self._groups[slot] == self._groups[longer[0]]:
+                    (greetings if is_greeting else any_id)[slot] = longer
+        is_the_rule = 4 * len(any_id) >= len(self._ids)
+        snapshots = same_id | any_id if is_the_rule else same_id
+        outcomes = self._outcomes
+        if any(abs(outcomes[slot] - outcomes[other]) > 0 for slot, longer in snapshots.items() for other in longer):
+            return set()
+        for slot, longer in snapshots.items():
+            for other in longer:
+                outcomes[other] = outcomes[slot] if math.isnan(outcomes[other]) else outcomes[other]
+        found = snapshots.keys() | (greetings if is_the_rule else {})
+        if found:
+            self._report.notes.append(
+                f"Records that a longer one of their dialogue repeats, and were merged into it: {len(found):,}."
+            )
+        return found
+
+    def _unique_ids(self, dropped: set[int], quiet: bool) -> tuple[list[str], list[int]]:
         """Number repeated ids (`#2`) in a way that the order of files cannot change. Also return the slots to drop."""
         ids = [name or f"{text:016x}" for name, text in zip(self._ids, self._digests, strict=True)]
-        taken = Counter(ids)
+        taken = Counter(name for slot, name in enumerate(ids) if slot not in dropped)
         repeats: dict[str, list[int]] = defaultdict(list)
         for slot, name in enumerate(ids):
-            if taken[name] > 1:
+            if taken[name] > 1 and slot not in dropped:
                 repeats[name].append(slot)
         conflicting = []
         for name, slots in repeats.items():

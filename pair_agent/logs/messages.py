@@ -1,5 +1,7 @@
-"""Messages in OpenAI, Anthropic and ShareGPT form, read as `Message` objects and written back."""
+"""Messages and tool schemas in each vendor's form, read as the project's own types and written back."""
 
+import json
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -7,27 +9,25 @@ from pair_agent.dialogue import Dialogue, Message, Role, link_results
 from pair_agent.errors import PairError
 from pair_agent.logs import names
 from pair_agent.logs.content import (
-    CALLS,
-    RESULTS,
-    THOUGHTS,
-    Content,
+    Call,
+    PartReader,
+    Piece,
     Result,
-    call_id,
-    call_ids,
-    error_mark,
+    is_item,
     plain,
-    read_calls,
-    read_content,
-    read_result,
-    reads_as_error,
+    read_calls_with_ids,
+    tool_schemas,
     without_thinking,
 )
-from pair_agent.logs.names import CALLERS, Roles, with_nested_fields
+from pair_agent.logs.names import CALLERS, Roles, nest, with_nested_fields
 from pair_agent.logs.options import DEFAULTS, LogOptions
 from pair_agent.logs.records import Origin, Record
+from pair_agent.logs.tool_errors import reads_as_error
 from pair_agent.logs.transcripts import split_turns
 from pair_agent.logs.values import (
+    DIALOGUE_MESSAGES,
     check_dialogue,
+    check_nesting,
     clean,
     identifier,
     is_blank,
@@ -36,9 +36,26 @@ from pair_agent.logs.values import (
     parse_cell,
     scalar,
     shown,
+    to_json,
 )
 
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "thinking", "thinking_blocks")
+_TEXT = (*names.TEXT, "contents", "refusal")
+_REASONING = ("reasoning_content", "reasoning", "reasoning_details", "thinking", "thinking_blocks", "finish_reason")
+"""With one of these fields, a message may lack a text: the model only thought, or was stopped."""
+_DEFAULTS = Message("user", "")[2:]
+_ENVELOPES = ("kwargs", "data", "message")
+_PRIVACY = {
+    **dict.fromkeys(
+        ("private", "isprivate", "internal", "isinternal", "privatenote", "internalnote"),
+        ("true", "t", "yes", "y", "1"),
+    ),
+    **dict.fromkeys(("public", "ispublic", "jsdpublic"), ("false", "f", "no", "n", "0")),
+    **dict.fromkeys(
+        ("visibility", "type", "messagetype", "commenttype", "parttype"),
+        ("note", "private", "internal", "privatenote", "internalnote"),
+    ),
+}
+"""The fields by which helpdesks mark a note that the customer never saw, with the values that do so. All are folded."""
 
 
 class _MessageKeys(NamedTuple):
@@ -48,19 +65,49 @@ class _MessageKeys(NamedTuple):
     texts: tuple[str, ...]
     calls: tuple[str, ...]
     reward: str | None
+    privacy: tuple[str, ...]
     simple: bool
-    """A role and a text, and nothing else to read: nearly every message."""
+    """There is a role and a text, and nothing else to read, as in nearly every message."""
 
 
 @lru_cache(maxsize=1024)
-def _message_keys_of(
+def _keys_of(
     keys: tuple[Any, ...], role_field: str | None, text_field: str | None, reward_field: str | None
 ) -> _MessageKeys:
     roles = names.find(keys, (*names.ROLE, "type"), role_field)
-    texts = names.find(keys, (*names.TEXT, "refusal"), text_field)
-    calls = names.find(keys, names.TOOL_CALLS)
+    texts = names.find(keys, _TEXT, text_field)
+    calls = names.find(keys, (*names.TOOL_CALLS, "invalid_tool_calls"))
     reward = names.first(keys, (), reward_field)
-    return _MessageKeys(roles, texts, calls, reward, bool(roles) and len(texts) == 1 and not calls and reward is None)
+    privacy = names.find(keys, _PRIVACY)
+    is_chosen = text_field and (
+        "." in text_field or any(key not in texts for key in names.find(keys, ("content", "parts")))
+    )
+    has_more = bool(calls or reward or privacy or is_chosen or "additional_kwargs" in keys)
+    return _MessageKeys(roles, texts, calls, reward, privacy, bool(roles) and len(texts) == 1 and not has_more)
+
+
+class Turns:
+    """These are messages in the making, with the ids by which their calls and results name each other."""
+
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self.call_ids: dict[int, tuple[str, ...]] = {}
+        self.is_plain = True
+        """Nothing has been read but roles and texts."""
+
+    def add(self, message: Message, ids: tuple[str, ...]) -> None:
+        if any(ids):
+            self.call_ids[len(self.messages)] = ids
+        self.messages.append(message)
+
+    def add_to_reply(self, call: Call) -> None:
+        """Add a call that was logged as an item of its own to the agent's message before it, if there is one."""
+        reply = Message("agent", "")
+        ids: tuple[str, ...] = ()
+        if self.messages and self.messages[-1].role == "agent":
+            reply = self.messages.pop()
+            ids = self.call_ids.get(len(self.messages), ("",) * len(reply.tool_calls))
+        self.add(reply._replace(tool_calls=(*reply.tool_calls, call.call)), (*ids, call.id))
 
 
 class MessageReader:
@@ -69,70 +116,68 @@ class MessageReader:
     def __init__(self, options: LogOptions, origin: Origin) -> None:
         self.origin = origin
         self.roles = Roles(options, origin)
+        self.label_fields = options.label_field
+        self._options = options
+        self._parts = PartReader(origin, options.ignore_part)
         self._fields = (options.role_field, options.text_field, options.turn_reward_field or "reward")
         self._row_fields = (options.role_field, options.text_field, options.turn_reward_field)
-        self.label_fields = options.label_field
-        self._paths = [path for path in (*self._fields, *self.label_fields) if path and "." in path]
+        text_holder = (options.text_field or "").rpartition(".")[0]
+        self._envelopes = (*_ENVELOPES, text_holder) if text_holder else _ENVELOPES
+        self._paths = [path for path in (*self._fields, *self.label_fields, text_holder) if path and "." in path]
         self._last_keys: _MessageKeys | None = None
-        self._error_pattern = options.tool_error_pattern
-        self.call_ids: dict[int, tuple[str, ...]] = {}
-        """The ids of calls and results in the last dialogue or row, by the index of their message."""
-        self.was_plain = False
-        """Whether the last row was nothing but a role and a text."""
+        self._last_tools: tuple[Any, tuple[str, ...]] = (None, ())
 
     def dialogue(self, raw: Any) -> list[Message]:
         """Read a list of messages, its JSON text, or a transcript."""
         raw = _message_list(parse_cell(raw))
-        messages: list[Message] = []
-        self.call_ids = {}
+        turns = Turns()
         if isinstance(raw, str):
-            turns = split_turns(raw, self.roles, self.origin)
-            messages = [self.spoken(role, text) for label, text in turns if (role := self.roles.of(label))]
-            labels = {label for label, _ in turns}
+            texts = split_turns(raw, self.roles, self.origin)
+            turns.messages = [self.spoken(role, text) for label, text in texts if (role := self.roles.of(label))]
+            labels = {label for label, _ in texts}
         elif isinstance(raw, list | tuple):
             check_dialogue(len(raw))
             labels = set()
             for position, item in enumerate(raw, 1):
                 try:
-                    labels.add(self._read(item, self._fields, messages))
+                    labels.add(self._read(item, self._fields, turns))
                 except PairError as error:
                     raise type(error)(f"message {position}: {error}") from None
         else:
             raise PairError(f"expected a list of messages, found {shown(raw)}")
+        messages = turns.messages
         check_dialogue(len(messages), sum([len(message.content) for message in messages]))
         self.roles.check_takeover(labels)
-        if self.call_ids:
-            link_results(messages, self.call_ids)
+        if turns.call_ids:
+            link_results(messages, turns.call_ids)
         return messages
 
-    def row(self, row: Record | Message) -> tuple[str, list[Message]]:
+    def row(self, row: Record | Message) -> tuple[str, Turns]:
         """Return a row's speaker and messages. The row's `reward` is the dialogue's, and not a turn's."""
-        messages: list[Message] = []
-        self.was_plain, self.call_ids = True, {}
-        return self._read(row, self._row_fields, messages), messages
+        turns = Turns()
+        return self._read(row, self._row_fields, turns), turns
 
     def text(self, role: Role, content: Any) -> list[Message]:
         """Read content whose speaker is known from its place in the record."""
-        return [] if is_blank(content) else self._messages(role, read_content(content, self.origin.padded), None, 0)
+        turns = Turns()
+        if not is_blank(content):
+            self._add(role, self._parts.read(content), turns)
+        return turns.messages
 
     def spoken(self, role: Role, text: str) -> Message:
         """Make a message of plain text."""
-        text = clean(text)
+        text = spoken_text(role, text)
         if role == "tool":
-            return Message(role, text, is_error=reads_as_error(text, self._error_pattern))
-        return Message(role, without_thinking(text) if role == "agent" else text)
+            return Message(role, text, is_error=reads_as_error(text, self._options.tool_error_pattern))
+        return tuple.__new__(Message, (role, text, *_DEFAULTS))  # half the cost of calling Message
 
-    def _messages(self, role: Role, content: Content, reward: float | None, start: int) -> list[Message]:
-        """Tool results are messages of their own: before the user's words that carry them, after the agent's calls."""
-        entries: list[tuple[Message, tuple[str, ...]]] = []
-        for text, mark, result_id in content.results:
-            message = self.spoken("tool", text) if mark is None else Message("tool", text, is_error=mark)
-            entries.append((message, (result_id,)))
-        if content.text or content.calls or not entries:
-            message = self.spoken(role, content.text)._replace(tool_calls=content.calls, reward=reward)
-            entries.insert(0 if role == "agent" else len(entries), (message, content.call_ids))
-        self.call_ids |= {index: ids for index, (_, ids) in enumerate(entries, start) if any(ids)}
-        return [message for message, _ in entries]
+    def tools(self, raw: Any) -> tuple[str, ...]:
+        """Read the schemas of the tools on offer. Most records repeat the last one's."""
+        raw = raw if isinstance(raw, str) else parse_cell(raw)
+        if raw != self._last_tools[0]:
+            check_nesting(raw)
+            self._last_tools = (raw, tuple(map(to_json, tool_schemas(raw))))
+        return self._last_tools[1]
 
     def labelled(self, message: Message, fields: Record) -> Message:
         """Return an agent message, with the labels that these fields give it. Classes ignore case."""
@@ -145,96 +190,186 @@ class MessageReader:
         labels = [(name, identifier(value).casefold()) for name, value in values.items() if not is_blank(value)]
         return message._replace(labels=(*message.labels, *labels))
 
-    def _read(self, raw: Any, fields: tuple[str | None, ...], out: list[Message]) -> str:
-        """Append what one raw message holds to `out`, and return its speaker's label."""
+    def _read(self, raw: Any, fields: tuple[str | None, ...], turns: Turns) -> str:
+        """Add what one raw message holds to `turns`, and return its speaker's label."""
         if type(raw) is not dict:
             if isinstance(raw, Message):
-                out.append(raw)
+                turns.messages.append(raw)
                 return raw.role
-            if not isinstance(raw := plain(raw), dict):
-                raise PairError(f"expected an object with a role and content, found {shown(raw)}")
+            raw = self._as_dict(raw)
         if self._paths:
             raw = with_nested_fields(raw, self._paths)
-        shape = _message_keys_of(tuple(raw), *fields)
-        if shape is not self._last_keys:
-            self._remember(shape)
-        if shape.simple and not self.label_fields:
-            label, text = raw[shape.roles[0]], raw[shape.texts[0]]
-            if type(label) is str and type(text) is str and "call" not in label.lower():
-                role = self.roles.of(label)
-                if role == "tool":
-                    return self._read_in_full(raw, shape, out)
-                if role:
-                    out.append(self.spoken(role, text))
+        keys = _keys_of(tuple(raw), *fields)
+        if keys.simple and not self.label_fields:
+            label, text = raw[keys.roles[0]], raw[keys.texts[0]]
+            if type(label) is str and type(text) is str and (role := self.roles.speakers.get(label)):
+                if keys is not self._last_keys:
+                    self._remember(keys)
+                turns.messages.append(self.spoken(role, text))
                 return label
-        return self._read_in_full(raw, shape, out)
+        turns.is_plain = False
+        opened = _open_envelope(raw, keys, self._envelopes)
+        if opened is not raw:
+            keys = _keys_of(tuple(opened), *fields)
+        return self._read_in_full(opened, keys, turns)
 
-    def _read_in_full(self, raw: Record, shape: _MessageKeys, out: list[Message]) -> str:
-        self.was_plain = False
-        if not shape.roles and (sides := names.exchange(raw)):
-            out += self.text("user", raw[sides[0]]) + self.text("agent", raw[sides[1]])
+    def _as_dict(self, raw: Any) -> Record:
+        """Turn an SDK's object, or a pair such as ["human", "Hi"] or ["Hi", "Hello"], into a dict."""
+        raw = plain(raw)
+        if isinstance(raw, list | tuple) and len(raw) == 2 and all(isinstance(side, str) for side in raw):
+            keys = ("role", "content") if self.roles.knows(raw[0][:100]) else ("user", "assistant")
+            return dict(zip(keys, raw, strict=True))
+        if not isinstance(raw, dict):
+            raise PairError(f"expected an object with a role and content, found {shown(raw)}")
+        return raw
+
+    def _read_in_full(self, raw: Record, keys: _MessageKeys, turns: Turns) -> str:
+        label = _label_of(raw, keys)
+        if label is None and (sides := names.exchange(raw)):
+            turns.messages += self.text("user", raw[sides[0]]) + self.text("agent", raw[sides[1]])
             return ""
-        if not shape.roles:
+        if label is None:
             raise PairError(f"no role among the fields {listed(raw)}. Name its field with --role-field")
-        label = next((raw[key] for key in shape.roles if not is_blank(raw[key])), None)
-        if isinstance(label, dict):  # an author such as {"role": "user", "name": ...}
-            label = label.get(names.first(label, (*names.ROLE, "type")), label)
-        label, padded = scalar(label), self.origin.padded
-        if label == raw.get("type") and label in (*THOUGHTS, *CALLS, *RESULTS):  # an item of the Responses API
-            out += self._messages("agent", read_content(raw, padded), None, len(out)) if label not in THOUGHTS else []
+        if is_item(raw) and (label == raw["type"] or not (keys.texts or keys.calls)):
+            for piece in self._parts.read(raw):
+                if isinstance(piece, Call):
+                    turns.add_to_reply(piece)
+                else:
+                    self._add("agent", [piece], turns)
             return ""
-        if (role := self.roles.of(label)) is None:
+        if keys is not self._last_keys:
+            self._remember(keys)
+        role = self.roles.of(label)
+        if role is None:
             return label
-        if not shape.texts and not shape.calls and raw.keys().isdisjoint(_REASONING_FIELDS):
-            raise PairError(f"no text among the fields {listed(raw)}. Name its field with --text-field")
-        value = next((raw[key] for key in shape.texts if not is_blank(raw[key])), None)
-        if role == "tool":
-            content = Content("", results=(Result(read_result(value, padded), _own_mark(raw, value), call_id(raw)),))
-        elif names.fold(label) in CALLERS:
-            content = _call_in_text(value, padded)
-        else:
-            content = read_content(value, padded)
-        calls = tuple(call for key in shape.calls for call in read_calls(raw[key], padded))
-        reward = number(raw[shape.reward], self.origin.decimal_mark) if shape.reward and role == "agent" else None
-        ids = tuple(name for key in shape.calls for name in call_ids(raw[key]))
-        content = content._replace(calls=content.calls + calls, call_ids=content.call_ids + ids)
-        found = self._messages(role, content, reward, len(out))
-        if role == "tool" and isinstance(raw.get("calls_back"), int) and raw["calls_back"] > 0:
-            found[0] = found[0]._replace(calls_back=raw["calls_back"])
-        out += [self.labelled(message, raw) for message in found] if self.label_fields else found
+        if role != "user" and not self._options.keep_private and _is_private(raw, keys):
+            self.origin.counts["Private notes, which were left out (--keep-private reads them)"] += 1
+            return ""
+        start = len(turns.messages)
+        self._add(role, self._pieces(raw, keys, role, label), turns)
+        if keys.reward or self.label_fields or "calls_back" in raw:
+            turns.messages[start:] = [self._annotated(message, raw, keys) for message in turns.messages[start:]]
         return label
 
-    def _remember(self, shape: _MessageKeys) -> None:
-        self._last_keys = shape
-        for purpose, keys in (("role", shape.roles), ("text", shape.texts), ("turn reward", [shape.reward])):
-            if keys and keys[0]:
-                self.origin.fields.setdefault(purpose, keys[0])
+    def _pieces(self, raw: Record, keys: _MessageKeys, role: Role, label: str) -> list[Any]:
+        """Read a message's content, and the calls in its other fields."""
+        content_keys = keys.texts or (names.find(raw, _TEXT) if role == "tool" else ())
+        content = next((raw[key] for key in content_keys if not is_blank(raw[key])), None)
+        beside = list(self._tool_parts(raw, content)) if self._options.text_field else []
+        if not (content_keys or keys.calls or beside) and raw.keys().isdisjoint(_REASONING):
+            raise PairError(f"no text among the fields {listed(raw)}. Name its field with --text-field")
+        if isinstance(raw.get("parts"), list) and raw["parts"] and not self._options.text_field:
+            content = raw["parts"]  # Vercel's `content` beside them is only their text
+        if role == "tool":
+            return self._parts.results(raw, content)
+        pieces = self._written_calls(content) if names.fold(label) in CALLERS else self._parts.read(content)
+        pieces += beside
+        calls = [call for key in keys.calls for call in read_calls_with_ids(raw[key], self.origin.padded)]
+        if not calls and isinstance(extra := raw.get("additional_kwargs"), dict):
+            calls = read_calls_with_ids(extra.get("tool_calls") or extra.get("function_call"), self.origin.padded)
+        in_content = {
+            piece.call for piece in pieces if isinstance(piece, Call)
+        }  # LangChain lists a call in both places
+        return pieces + [call for call in calls if call.call not in in_content]
+
+    def _written_calls(self, content: Any) -> list[Piece]:
+        """Read the calls that are a message's text. A malformed one is still what the model did, and stays as text."""
+        try:
+            return [*read_calls_with_ids(content, self.origin.padded)]
+        except PairError:
+            return [self._parts.output_text(content)]
+
+    def _tool_parts(self, raw: Record, chosen: Any) -> Iterator[Piece]:
+        """Yield the calls and results among a message's parts, where --text-field chose something else."""
+        for key in names.find(raw, _TEXT):
+            if isinstance(raw[key], list) and raw[key] is not chosen:
+                yield from self._parts.tool_pieces(raw[key])
+
+    def _add(self, role: Role, pieces: Iterable[Piece], turns: Turns) -> None:
+        """Make messages of the pieces. Results come before the user's words that carry them, and after the agent's."""
+        steps: list[list[Piece]] = [[]]
+        for piece in pieces:
+            if piece is None:
+                steps.append([])
+            else:
+                steps[-1].append(piece)
+        for step in [step for step in steps if step] or [[]]:
+            text = "\n".join(piece for piece in step if isinstance(piece, str) and piece)
+            calls = [piece for piece in step if isinstance(piece, Call)]
+            entries: list[tuple[Message, tuple[str, ...]]]
+            entries = [(self._result(piece), (piece.id,)) for piece in step if isinstance(piece, Result)]
+            if text.strip() or calls or not entries:
+                message = Message(role, self.spoken(role, text).content, tuple(call for call, _ in calls))
+                entries.insert(0 if role == "agent" else len(entries), (message, tuple(call.id for call in calls)))
+            for message, ids in entries:
+                turns.add(message, ids)
+
+    def _result(self, result: Result) -> Message:
+        if result.is_error is None:
+            return self.spoken("tool", result.text)
+        return Message("tool", result.text, is_error=result.is_error)
+
+    def _annotated(self, message: Message, raw: Record, keys: _MessageKeys) -> Message:
+        """Add what a raw message says besides its content: a reward, labels, or the call that it answers."""
+        if message.role == "agent" and keys.reward:
+            message = message._replace(reward=number(raw[keys.reward], self.origin.decimal_mark))
+        if message.role == "tool" and type(raw.get("calls_back")) is int and 0 < raw["calls_back"] < DIALOGUE_MESSAGES:
+            message = message._replace(calls_back=raw["calls_back"])
+        return self.labelled(message, raw) if self.label_fields else message
+
+    def _remember(self, keys: _MessageKeys) -> None:
+        self._last_keys = keys
+        for purpose, found in (("role", keys.roles), ("text", keys.texts), ("turn reward", [keys.reward])):
+            if found and found[0]:
+                self.origin.fields.setdefault(purpose, found[0])
 
 
-def _message_list(raw: Any) -> Any:
-    """Look inside `{"messages": [...]}`, and turn Arrow's object of lists into a list of objects."""
-    if not isinstance(raw, dict):
-        return raw
-    if key := names.first(raw, names.MESSAGES):
-        return parse_cell(raw[key])
-    if all(isinstance(column, list) for column in raw.values()) and len(set(map(len, raw.values()))) == 1:
-        return [dict(zip(raw, cells, strict=True)) for cells in zip(*raw.values(), strict=True)]
+def spoken_text(role: Role, text: str) -> str:
+    """Return a message's text as the model reads it."""
+    return without_thinking(clean(text)) if role == "agent" else clean(text)
+
+
+def _label_of(raw: Record, keys: _MessageKeys) -> str | None:
+    """Return the name of a message's speaker, or None if no field could hold one."""
+    if not keys.roles:
+        return "user" if tuple(raw) == ("parts",) else None  # Gemini's default
+    label = next((raw[key] for key in keys.roles if not is_blank(raw[key])), None)
+    if isinstance(label, dict):  # an author such as {"role": "user", "name": ...}
+        label = label.get(names.first(label, (*names.ROLE, "type")), label)
+    return scalar(label)
+
+
+def _open_envelope(raw: Record, keys: _MessageKeys, envelopes: tuple[str, ...]) -> Record:
+    """Bring up the fields of a message that is wrapped in another object, as LangChain and OpenInference do."""
+    if "message.role" in raw:
+        raw = nest(raw)
+    for envelope in envelopes:
+        inner = raw.get(envelope)
+        if not isinstance(inner, dict) or any(key != envelope and key in names.TEXT for key in keys.texts):
+            continue
+        if names.find(inner, ("content", "role", *names.TOOL_CALLS)):
+            outer = {key: value for key, value in raw.items() if key != envelope}
+            if raw.get("type") == "constructor" and isinstance(raw.get("id"), list) and raw["id"]:
+                outer = {"type": raw["id"][-1]}
+            return outer | {"content": None} | {key: value for key, value in inner.items() if value is not None}
     return raw
 
 
-def _call_in_text(value: Any, padded: bool) -> Content:
-    """A model's malformed call is still what it did, so it stays as text."""
-    try:
-        return Content("", read_calls(value, padded))
-    except PairError:
-        return Content(read_result(value, padded))
+def _is_private(raw: Record, keys: _MessageKeys) -> bool:
+    marks = ((key, raw[key]) for key in keys.privacy if isinstance(raw[key], str | int | float))
+    return any(names.fold(identifier(value)[:50]) in _PRIVACY[names.fold(key)] for key, value in marks)
 
 
-def _own_mark(raw: Record, content: Any) -> bool | None:
-    """A tool message's mark is on the message, or on the result that is its content."""
-    parts = content if isinstance(content, list) else []
-    holders = [raw, *(part for part in parts if isinstance(part, dict) and part.get("type") in RESULTS)]
-    return next((mark for mark in map(error_mark, holders) if mark is not None), None)
+def _message_list(raw: Any) -> Any:
+    """Look inside `{"messages": [...]}` and a batch of one, and turn Arrow's object of lists into a list of objects."""
+    if isinstance(raw, dict):
+        if key := names.first(raw, names.MESSAGES):
+            raw = parse_cell(raw[key])
+        elif all(isinstance(column, list) for column in raw.values()) and len(set(map(len, raw.values()))) == 1:
+            return [dict(zip(raw, cells, strict=True)) for cells in zip(*raw.values(), strict=True)]
+    if isinstance(raw, list) and len(raw) == 1 and isinstance(raw[0], list) and raw[0] and isinstance(raw[0][0], dict):
+        return raw[0]
+    return raw
 
 
 def parse_messages(raw: Any) -> list[Message]:
@@ -247,13 +382,13 @@ def parse_messages(raw: Any) -> list[Message]:
 def parse_candidate(raw: Any) -> Message:
     """Read one possible reply: a string, or an assistant message that may have tool calls and null content."""
     if isinstance(raw, str):
-        return Message("agent", without_thinking(clean(raw)))
+        return Message("agent", spoken_text("agent", raw))
     raw = plain(raw)
     if not isinstance(raw, dict | Message):
         raise PairError(f"a candidate must be a string or an assistant message, not {shown(raw)}")
     if isinstance(raw, dict) and not names.find(raw, (*names.ROLE, "type")):
         raw = {"role": "assistant", **raw}
-    _, messages = MessageReader(DEFAULTS, Origin("candidate")).row(raw)
+    messages = MessageReader(DEFAULTS, Origin("candidate")).row(raw)[1].messages
     if not messages or messages[0].role != "agent":
         raise PairError(f"a candidate must be an assistant message, not {shown(raw)}")
     return messages[0]
@@ -261,9 +396,12 @@ def parse_candidate(raw: Any) -> Message:
 
 def to_record(dialogue: Dialogue) -> Record:
     """Return the dialogue in OpenAI log form, which reads back equal."""
-    known = {"id": dialogue.id, "group": dialogue.group, "reward": dialogue.outcome}
+    known = {"id": dialogue.id, "group": dialogue.group, "reward": dialogue.outcome, "model": dialogue.model}
     record: Record = {name: value for name, value in known.items() if value is not None}
     record["messages"] = [to_openai(message) for message in dialogue.messages]
+    if dialogue.tools:
+        schemas = [json.loads(tool) for tool in dialogue.tools]
+        record["tools"] = [tool if "type" in tool else {"type": "function", "function": tool} for tool in schemas]
     return record
 
 

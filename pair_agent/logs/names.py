@@ -18,11 +18,14 @@ OTHER_ID = ("chat_id", "ticket_id", "thread_id", "session_id", "case_id", "episo
 ROW_ID = ("conversation", "dialogue", "dialog", "ticket", "ticket_number", "chat", "thread", "session")
 """In a table of messages these name the dialogue; elsewhere they hold it."""
 GROUP = ("group", "group_id", "task_id")
+MODEL = ("agent_version", "model", "model_name", "model_id", "provided_model_name", "ls_model_name")
 MESSAGES = (
     *("messages", "conversations", "conversation", "traj", "trajectory", "turns", "dialogue", "dialog"),
     *("transcript", "chat", "chat_history", "history", "utterances", "contents", "comments"),
 )
-SYSTEM = ("system", "system_prompt")
+SYSTEM = ("system", "system_prompt", "system_instruction", "system_instructions")
+TOOLS = ("tools", "tool_config", "functions", "tool_definitions")
+RESPONSE = ("response", "response_body", "completion", "output", "outputs", "choices", "assistant_response", "reply")
 ROLE = (
     *("role", "speaker_role", "speaker_type", "author_role", "author_type", "sender_role", "sender_type"),
     *("speaker", "from", "sender", "author"),
@@ -33,6 +36,7 @@ TURN = (
     *("turn", "turn_index", "turn_idx", "turn_number", "turn_num", "turn_no", "turn_order", "turn_id"),
     *("message_index", "message_number", "message_order", "seq", "sequence", "step", "position", "order"),
 )
+MESSAGE_ID = ("utterance_id", "utterance_idx", "utterance_index", "message_id", "msg_id", "comment_id")
 SURE_TIME = (
     *("timestamp", "timestamp_utc", "timestamp_ms", "message_timestamp", "message_time", "event_time"),
     *("sent_at", "sent_time", "time_sent", "datetime"),
@@ -45,6 +49,7 @@ OUTCOME = (
 EXCHANGES = (
     *(("query", "response"), ("prompt", "completion"), ("prompt", "response"), ("request", "response")),
     *(("question", "answer"), ("input", "output"), ("user", "assistant"), ("user", "bot")),
+    *(("instruction", "output"), ("instruction", "response"), ("inputs", "outputs"), ("request_body", "response_body")),
     *(("user_message", "bot_response"), ("user_message", "agent_response"), ("user_message", "assistant_message")),
 )
 TRIPLE = ("prefix", "action", "advantage", "split")
@@ -54,6 +59,8 @@ COLUMNS = (
     "candidates",
 )
 
+_FLATTENED_LISTS = ("tool_calls", "contents")
+"""Inside a flattened message, these lists hold objects that are flattened too."""
 _NOT_A_LETTER = re.compile(r"[\W_]+")
 
 
@@ -66,7 +73,12 @@ def fold(name: str) -> str:
 
 def find(keys: Iterable[Any], usual: Iterable[str], flag: str | None = None) -> tuple[str, ...]:
     """Return the keys that go by one of the usual names, best first; or those that go by the name in a flag."""
-    keys = [key for key in keys if isinstance(key, str)]
+    return _find(tuple(keys), tuple(usual), flag)
+
+
+@lru_cache(maxsize=4096)
+def _find(all_keys: tuple[Any, ...], usual: tuple[str, ...], flag: str | None) -> tuple[str, ...]:
+    keys = [key for key in all_keys if isinstance(key, str)]
     if flag and flag in keys:
         return (flag,)
     by_name: dict[str, list[str]] = {}
@@ -101,6 +113,30 @@ def with_nested_fields(record: Record, paths: Iterable[str]) -> Record:
     return record
 
 
+def nest(flat: Any) -> Any:
+    """Undo the flattening of a span's attributes: `{"a.0.b": 1}` becomes `{"a": [{"b": 1}]}`."""
+    if isinstance(flat, list):
+        return [nest(item) for item in flat]
+    if not isinstance(flat, dict):
+        return flat
+    nested: Record = {}
+    branches: dict[str, Record] = {}
+    for key, value in flat.items():
+        head, dot, rest = str(key).partition(".")
+        if is_blank(value):  # a table has a column for each attribute of any span
+            continue
+        if dot and rest.count(".") < 20:
+            branches.setdefault(head, {})[rest] = value
+        else:
+            nested[str(key)] = nest(value) if isinstance(value, list) and key in _FLATTENED_LISTS else value
+    for head, branch in branches.items():
+        own = nested.get(head)
+        nested[head] = nest(own | branch if isinstance(own, dict) else branch)
+    if nested and all(key.isdecimal() and len(key) < 9 for key in nested):
+        return [nested[key] for key in sorted(nested, key=int)]
+    return nested
+
+
 CALLERS = ("functioncall", "toolcall")
 """ShareGPT's roles for an agent message whose text is a tool call."""
 
@@ -115,6 +151,12 @@ _NAMES: dict[Role, tuple[str, ...]] = {
     "staff": ("staff",),
 }
 _USUAL: dict[str, Role | None] = {name: role for role, names in _NAMES.items() for name in names}
+_USUAL |= {
+    f"{name}message{chunk}": _USUAL[name]
+    for name in ("human", "ai", "system", "tool", "function")
+    for chunk in ("", "chunk")
+}
+_USUAL |= dict.fromkeys(("internalnote", "privatenote"))
 _MACHINES = frozenset(["bot", "chatbot", "ai", "virtualagent", "aiagent", "aiassistant"])
 
 
@@ -130,6 +172,8 @@ class Roles:
                     raise AmbiguousError(f"The role {shown(name)} is given to two of the --...-role flags")
         self._by_name = _USUAL | self._flagged
         self._by_label: dict[str, Role | None] = {}
+        self.speakers: dict[str, Role] = {}
+        """The labels seen so far whose messages are speech, and so neither a call nor a result."""
 
     def knows(self, label: str) -> bool:
         return fold(label) in self._by_name
@@ -148,6 +192,8 @@ class Roles:
                 "who takes over), --system-role, --tool-role or --ignore-role"
             )
         role = self._by_label[name] = self._by_name[fold(name)]
+        if role not in (None, "tool") and fold(name) not in CALLERS:
+            self.speakers[name] = role
         self._origin.roles[name.strip()] = role or "ignored"
         return role
 

@@ -16,10 +16,14 @@ class LogOptions(Config):
 
     messages_field: str | None = None
     """The field that holds a dialogue's messages or transcript. Name a nested field with dots: chat.history."""
+    response_field: str | None = None
+    """The field that holds the model's reply, where each record is one call; or `none`."""
     id_field: str | None = None
     """The field that identifies a dialogue."""
     group_field: str | None = None
     """Dialogues that share this field's value stay in one split."""
+    model_field: str | None = None
+    """The field that names the agent's model or version; or `none`."""
     role_field: str | None = None
     """The field that says who wrote a message."""
     text_field: str | None = None
@@ -34,6 +38,8 @@ class LogOptions(Config):
     """How to read 01/02/2024, where the file does not settle it."""
     file_is_dialogue: bool = False
     """Each file of message rows, or text file, is one dialogue."""
+    where: list[str] = Field(default_factory=list)
+    """Read only the records for which this holds: env=prod, score>=4, channel!=email|sms. Repeat it for several."""
 
     user_role: list[str] = Field(default_factory=list)
     """A further name for the user. Repeat the flag, or separate names with commas."""
@@ -47,17 +53,23 @@ class LogOptions(Config):
     """A further name for tool results."""
     ignore_role: list[str] = Field(default_factory=list)
     """A role whose messages are dropped, such as internal notes."""
+    ignore_part: list[str] = Field(default_factory=list)
+    """A type of content part that is dropped instead of refused."""
+    keep_private: bool = False
+    """Read messages that are marked private or internal as if the user had seen them."""
 
     outcome_field: str | None = None
     """The field that holds a dialogue's outcome."""
     outcome_map: list[str] = Field(default_factory=list)
-    """What outcome labels are worth: solved=1,escalated=0,open=unknown."""
+    """What outcome labels are worth: solved=1,escalated=0,open=unknown. Thresholds work too: '>=4=1,<4=0'."""
     outcome_file: Path | None = None
     """A second file with the outcomes, joined by dialogue id."""
     outcome_id_field: str | None = None
     """The id column of the outcome file."""
     outcome_sheet: str | None = None
     """The sheet of the outcome file, which may be the logs' own workbook."""
+    outcome_where: list[str] = Field(default_factory=list)
+    """As --where, but for the outcome file alone."""
     turn_reward_field: str | None = None
     """The field or column that holds a reward for each agent turn."""
     label_field: list[str] = Field(default_factory=list)
@@ -66,7 +78,7 @@ class LogOptions(Config):
     """A regular expression that finds errors in tool results, in place of the usual texts; or `none`."""
 
     file_encoding: str | None = None
-    """The encoding of text files, such as cp1252. Detected if not given."""
+    """The encoding of text files, such as cp1252, if it is not UTF-8 and has no byte-order mark."""
     delimiter: str | None = None
     """The character between a table's cells, or `tab`. Detected if not given."""
     literal_quotes: bool = False
@@ -93,6 +105,7 @@ class LogOptions(Config):
         *(f"{role}_role" for role in ("user", "agent", "staff", "system", "tool", "ignore")),
         "outcome_map",
         "label_field",
+        "ignore_part",
         mode="before",
     )
     @classmethod
@@ -101,6 +114,13 @@ class LogOptions(Config):
             return [f"{label}={worth}" for label, worth in value.items()]
         items = value if isinstance(value, list | tuple) else [value]
         return [part.strip() for item in items if item is not None for part in str(item).split(",") if part.strip()]
+
+    @field_validator("where", "outcome_where", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            return [f"{field}={wanted}" for field, wanted in value.items()]
+        return [value] if isinstance(value, str) else value or []
 
     @field_validator("delimiter")
     @classmethod

@@ -5,17 +5,24 @@ import warnings
 from collections.abc import Sequence
 from datetime import UTC, date, datetime, time, timedelta
 from functools import lru_cache
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from dateutil import parser
 
 from pair_agent.errors import PairError
+from pair_agent.logs.names import fold
+from pair_agent.logs.options import LogOptions
+from pair_agent.logs.records import Origin, ReadReport
 from pair_agent.logs.values import AmbiguousError, missing, number, shown
 
 Timestamp = tuple[float, float]
 """Seconds if the day comes first, and if the month does. The two differ only for a date like 01/02/2024."""
 
-_DAY = 86_400
+_VAGUE_TURNS = frozenset(["order", "position", "step", "sequence", "turnid"])
+"""Columns with these folded names often hold something else, such as the number of a purchase."""
+_LABELLED_TURN = re.compile(r"[A-Za-z#][A-Za-z_ #-]{0,20}(\d{1,15})")
+_HOUR, _DAY = 3600, 86_400
 _EPOCH, _NAIVE_EPOCH = datetime(1970, 1, 1, tzinfo=UTC), datetime(1970, 1, 1)
 _CLOCK_ONLY = datetime(1904, 1, 1)
 """The date given to a time that has none. A leap year, so that `29 Feb` without a year can be read."""
@@ -124,9 +131,109 @@ class Row(NamedTuple):
     timestamp: Timestamp | str | None
     """A text says why the time could not be read, which matters only if the order rests on it."""
     call_ids: list[tuple[int, list[str]]]
+    counter: float | None
+    """The message's own id, if that is a number. It never orders rows, but may contradict their times."""
 
 
-def order_rows(rows: list[Row], date_orders: set[str]) -> list[Row]:
+class RowOrderer:
+    """An orderer puts each dialogue's rows in order, and objects where a column that it guessed may be wrong."""
+
+    def __init__(self, options: LogOptions, report: ReadReport) -> None:
+        self._options, self._report = options, report
+        self._dialogues = self._moved = 0
+        self._first_moved = self._first_scrambled = ""
+
+    def order(self, rows: list[Row], origin: Origin) -> list[Row]:
+        options = self._options
+        is_vague = not options.turn_field and fold(origin.fields.get("turn", "")) in _VAGUE_TURNS
+        rows = self._without_repeats(rows, is_vague)
+        if len(rows) < 2 or options.keep_row_order:
+            return rows
+        ordered = _sorted(rows, {options.date_order} if options.date_order else origin.date_orders)
+        if options.turn_field or options.time_field or rows[0].source != rows[-1].source:
+            return ordered
+        self._dialogues += 1
+        if ordered is rows:
+            return rows
+        is_numbered = all(row.turn is not None for row in rows)
+        purpose = "turn" if is_numbered else "time"
+        column = shown(origin.fields.get(purpose))
+        remedy = f"Pass --keep-row-order to follow the file, or --{purpose}-field {column} to follow that column"
+        conflict = f"the rows are not in the order of {column}"
+        if is_numbered and is_vague and not _count_up(ordered):
+            raise AmbiguousError(f"{conflict}, whose values do not count turns. {remedy}")
+        counters = [row.counter for row in rows if row.counter is not None]
+        if not is_numbered and len(set(counters)) == len(rows) and _rising(counters):
+            raise AmbiguousError(f"{conflict}, but in that of their message ids. {remedy}")
+        self._moved += 1
+        self._first_moved = self._first_moved or f"{rows[0].where}: {conflict}. {remedy}."
+        if not self._first_scrambled and _take_turns(rows) and not _take_turns(ordered):
+            self._first_scrambled = f"{rows[0].where}: {conflict}, by which one side would speak twice. {remedy}."
+        return ordered
+
+    def finish(self) -> None:
+        """Say what was moved. A file that is mostly in order is believed over a column that scrambles a dialogue."""
+        if self._first_scrambled and 4 * self._moved <= self._dialogues:
+            raise PairError(self._first_scrambled)
+        if self._moved:
+            self._report.notes.append(
+                f"Dialogues whose rows were reordered: {self._moved:,}. The first is {self._first_moved}"
+            )
+        if self._report.repeated_rows:
+            self._report.notes.append(f"Rows that repeat another, and were read once: {self._report.repeated_rows:,}.")
+
+    def _without_repeats(self, rows: list[Row], is_vague: bool) -> list[Row]:
+        """Drop a row that was exported twice. People do repeat themselves, so a coarse time is no proof."""
+        if len({row.messages[0][1] for row in rows}) == len(rows):
+            return rows
+        keys = [repr((row.messages, row.turn, row.timestamp, row.counter)) for row in rows]
+        runs = [len(list(run)) for _, run in groupby(keys)]
+        all_doubled = len(runs) > 1 and min(runs) > 1
+        kept: list[Row] = []
+        seen: set[str] = set()
+        for index, (row, key) in enumerate(zip(rows, keys, strict=True)):
+            has_seconds = isinstance(row.timestamp, list | tuple) and row.timestamp[0] % 60 != 0
+            is_placed = has_seconds or row.counter is not None or (row.turn is not None and not is_vague)
+            is_repeat = key in seen if is_placed else all_doubled and index and key == keys[index - 1]
+            kept += [] if is_repeat else [row]
+            seen.add(key)
+        self._report.repeated_rows += len(rows) - len(kept)
+        return kept
+
+
+def read_turn(value: Any, decimal_mark: str | None) -> float | None:
+    """Read a turn's number, which may have a label before it, as `t12` has."""
+    try:
+        labelled = _LABELLED_TURN.fullmatch(value) if isinstance(value, str) else None
+        return number(labelled[1] if labelled else value, decimal_mark)
+    except PairError as error:
+        raise type(error)(f"the turn {error}. Choose a --turn-field, or pass --keep-row-order") from None
+
+
+def _count_up(rows: list[Row]) -> bool:
+    """Tell whether sorted rows are numbered without great gaps."""
+    turns = [row.turn or 0 for row in rows]
+    return turns[-1] - turns[0] <= 10 * len(rows)
+
+
+def _take_turns(rows: list[Row]) -> bool:
+    return all(before.label != after.label for before, after in pairwise(rows))
+
+
+def _user_opens_each_turn(rows: list[Row]) -> bool:
+    """Tell whether each turn number has a user's message and then its answer, an order that must be kept."""
+    turns = ([row.messages[0][0] for row in run] for _, run in groupby(rows, lambda row: row.turn))
+    return all(roles[0] == "user" and roles[-1] == "agent" for roles in turns)
+
+
+def _passes_noon(seconds: list[float]) -> bool:
+    """Tell whether times without a date run forwards on a twelve-hour clock, as 12:59 and 1:01 do."""
+    if not all(_MIDNIGHT + _HOUR <= moment < _MIDNIGHT + 13 * _HOUR for moment in seconds):
+        return False
+    return all((after - before) % (12 * _HOUR) < 3 * _HOUR for before, after in pairwise(seconds))
+
+
+def _sorted(rows: list[Row], date_orders: set[str]) -> list[Row]:
     """Order the rows by turn, then by time, then as in the file."""
     turns = [row.turn for row in rows if row.turn is not None]
     timestamps = [row.timestamp for row in rows if row.timestamp and not isinstance(row.timestamp, str)]
@@ -144,11 +251,14 @@ def order_rows(rows: list[Row], date_orders: set[str]) -> list[Row]:
         return rows
     keys: list[Any] = turns if numbered else [0.0] * len(rows)
     if timed and len(set(keys)) < len(rows):
+        if not numbered and _passes_noon([timestamp[0] for timestamp in timestamps]):
+            return rows
         seconds = in_seconds(timestamps, keys, date_orders)
         keys = list(zip(turns, seconds, strict=True)) if numbered else seconds
     if _rising(keys):
         return rows
-    if _rising(keys[::-1]):  # newest first, which also reverses rows that share a time
+    are_exchanges = numbered and not timed and _user_opens_each_turn(rows)
+    if _rising(keys[::-1]) and not are_exchanges:  # newest first, which also reverses rows that share a time
         return rows[::-1]
     if numbered and not timed and len({(row.turn, row.label) for row in rows}) <= len(rows) / 2:
         raise AmbiguousError(

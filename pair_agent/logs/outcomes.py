@@ -1,16 +1,18 @@
 """Outcomes as people record them: booleans, words, ratings and labels, in the logs or in a second file."""
 
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from pair_agent.errors import PairError
 from pair_agent.logs import names
 from pair_agent.logs.containers import origin_of, scan_file
-from pair_agent.logs.layout import id_key
+from pair_agent.logs.corpus import Logs
+from pair_agent.logs.layout import RecordFilter, id_key
 from pair_agent.logs.names import with_nested_fields
 from pair_agent.logs.options import LogOptions
-from pair_agent.logs.records import BadRecord, Origin, ReadReport, Record
-from pair_agent.logs.values import AmbiguousError, identifier, listed, missing, number, scalar, shown
+from pair_agent.logs.records import BadRecord, Origin, ReadReport, Record, RecordStream
+from pair_agent.logs.values import COMPARISONS, AmbiguousError, identifier, listed, missing, number, scalar, shown
 
 _GOOD = ("true", "t", "yes", "y", "success", "successful", "succeeded", "resolved", "solved", "pass", "passed", "good")
 _BAD = ("false", "f", "no", "n", "failure", "unsuccessful", "failed", "unresolved", "unsolved", "fail", "bad")
@@ -20,8 +22,19 @@ _RATING = re.compile(
     r"\s*(?P<value>[\d.,]{1,20}) ?(?:(?:/|out of|of) ?(?P<scale>\d{1,3}))? ?(?P<unit>stars?|%)?\s*", re.IGNORECASE
 )
 _RATING_FIELD = re.compile(r"rating|csat|satisf|stars|nps|likert|grade", re.IGNORECASE)
+_THRESHOLD = re.compile(
+    r"(?P<operator>[<>]=?) *(?P<limit>[-+]?[\d.]+)%?|(?P<low>\d+(\.\d+)?) *(-|\.\.) *(?P<high>\d+(\.\d+)?)"
+)
+_PERCENT = -1.0
+"""The scale of a percentage, until it is divided by 100."""
+_REMEMBERED_ROWS = 1000
 _GOOD_SHARE = 0.8
 """An outcome is a success from this share of its scale on: 4 of 5, as CSAT counts it."""
+
+
+class _Threshold(NamedTuple):
+    holds: Callable[[float], bool]
+    worth: float | None
 
 
 class Outcomes:
@@ -29,7 +42,8 @@ class Outcomes:
 
     def __init__(self, options: LogOptions, report: ReadReport) -> None:
         self._options, self._report = options, report
-        self._labels = dict(map(_mapping, options.outcome_map))
+        self._labels, self._thresholds = _read_map(options.outcome_map)
+        self._used_map = False
         self._joined: dict[str, float | None] = {}
         self._faulty: set[str] = set()
         """Ids with a bad row in the outcome file, which gives them no outcome."""
@@ -37,6 +51,10 @@ class Outcomes:
         self._wanted: list[str] = []
         self._best = (-1.0, "")
         """The highest share of its scale that any outcome reached, and how that outcome was written."""
+        self._scales: dict[float | None, str] = {}
+        """An example of each scale seen, where None is a bare value. Ratings are kept on the first until the end."""
+        self.filtered_by: set[str] = set()
+        """The conditions of --where that apply to the outcome file."""
         if options.outcome_file:
             self._read_file(origin_of(options.outcome_file, options))
 
@@ -52,81 +70,109 @@ class Outcomes:
                 raise AmbiguousError(
                     f"both {shown(known)} and {shown(key)} may be the outcome. Choose one with --outcome-field"
                 )
-            outcome = self._read(value, origin)
-            if outcome is not None and self._best[0] < _GOOD_SHARE:
-                self._best = max(self._best, (self._share(key, value, outcome), f"{shown(key)} is {shown(value)}"))
+            outcome = self._read(key, value, origin)
         return outcome
 
-    def _share(self, key: str, value: Any, outcome: float) -> float:
-        """Return how far up its scale an outcome is. A bare rating is taken to be out of 5, 10 or 100."""
-        rating = _RATING.fullmatch(scalar(value)[:100])
-        if rating is None or _label(value) in self._labels or rating["unit"] == "%":
-            return outcome
-        if int(rating["scale"] or 0):
-            return outcome / int(rating["scale"])
-        if outcome >= 1 and (rating["unit"] or _RATING_FIELD.search(key)):
-            return outcome / next((scale for scale in (5, 10) if outcome <= scale), 100)
-        return outcome
-
-    def why_no_success(self) -> str | None:
-        """If even the best outcome is low on its scale, say what it is."""
-        share, written = self._best
-        return written if written and share < _GOOD_SHARE else None
-
-    def _read(self, value: Any, origin: Origin) -> float | None:
+    def _read(self, key: str, value: Any, origin: Origin) -> float | None:
         if isinstance(value, dict | list):
+            example = f"{key}.{next(iter(value), 'score') if isinstance(value, dict) else 0}"
             raise PairError(
                 f"the outcome {shown(value)} is not one value. Name the nested field with --outcome-field, as in "
-                "outcome.score, or a list of rewards for each turn with --turn-reward-field"
+                f"{shown(example)}, or a list of rewards for each turn with --turn-reward-field"
             )
-        if self._labels and (label := _label(value)) in self._labels:
-            return self._labels[label]
-        if not isinstance(value, str):
-            return number(value)
-        if names.fold(value[:100]) in _WORDS:
-            return _WORDS[names.fold(value[:100])]
-        rating = _RATING.fullmatch(value[:100])
-        try:
-            worth = number(rating["value"] if rating else value, origin.decimal_mark)
-        except AmbiguousError:
-            raise
-        except PairError:
-            raise PairError(
-                f"the outcome {shown(value)} is not a finite number or a yes or no. "
-                "Say what each label is worth with --outcome-map, as in solved=1,escalated=0,open=unknown"
-            ) from None
-        return worth / 100 if worth is not None and rating and rating["unit"] == "%" else worth
+        if self._labels and _label(value) in self._labels:
+            self._used_map = True
+            outcome, scale, is_mapped = self._labels[_label(value)], None, True
+        else:
+            written, scale = _read_rating(value, origin.decimal_mark)
+            outcome, is_mapped = self._mapped(written)
+        if outcome is None:
+            return None
+        if scale == _PERCENT and not is_mapped:
+            outcome, scale = outcome / 100, 1.0
+        scale = None if is_mapped else scale
+        if self._best[0] < _GOOD_SHARE:
+            share = outcome if is_mapped else _share(key, value, outcome, scale)
+            self._best = max(self._best, (share, f"{shown(key)} is {shown(value)}"))
+        if scale not in self._scales:
+            self._scales[scale] = shown(value)
+        unit = self._unit()
+        return round(outcome / scale * unit, 12) if scale and scale != unit else outcome
+
+    def _mapped(self, value: float | None) -> tuple[float | None, bool]:
+        """Apply the numbers and thresholds of --outcome-map, and tell whether one applied."""
+        if value is None or not self._options.outcome_map:
+            return value, False
+        worths = [self._labels[label]] if (label := _label(value)) in self._labels else []
+        worths += [threshold.worth for threshold in self._thresholds if threshold.holds(value)]
+        if not worths and self._thresholds:
+            raise AmbiguousError(f"the outcome {value:g} is under none of the thresholds. Add one to --outcome-map")
+        self._used_map |= bool(worths)
+        return (worths[0], True) if worths else (value, False)
+
+    def _unit(self) -> float:
+        return next(filter(None, self._scales), 1.0)
 
     def _read_file(self, origin: Origin) -> None:
         options = self._options
-        paths = [path for path in (options.outcome_field, options.outcome_id_field) if path and "." in path]
         self._report.origins.append(origin)
         origin.forms.add("outcome")
-        columns: tuple[str, ...] | None = None
-        for where, record in scan_file(
+        columns: tuple[str, ...] = ()
+        first_rows: dict[str, Record] = {}
+        conflicts: dict[str, tuple[str, PairError]] = {}
+        for where, record in self._rows(origin):
+            name = ""
+            try:
+                if columns != tuple(record):
+                    columns = tuple(record)
+                    key, keys = self._columns(record, origin)
+                if not (name := identifier(record[key])):
+                    raise PairError(f"the id {shown(key)} is empty")
+                outcome, earlier = self.of(record, keys, origin), self._joined.get(name)
+            except PairError as error:
+                self._report.reject(where, error)
+                self._faulty.add(name)
+                continue
+            if outcome is not None and earlier not in (None, outcome):
+                advice = _how_to_choose(first_rows.get(name, {}), record, keys)
+                cause = f"conflicting outcomes for the id {shown(name)}: {earlier:g} and {outcome:g}. {advice}"
+                conflicts.setdefault(name, (where, PairError(cause)))
+            elif outcome is not None or name not in self._joined:
+                self._joined[name] = outcome
+                if len(first_rows) < _REMEMBERED_ROWS:
+                    first_rows[name] = record
+        for name, (where, conflict) in conflicts.items():
+            # Many ids have several rows by design, and only those whose rows happen to agree would be left.
+            is_by_design = len(conflicts) > max(1, len(self._joined) / 20)
+            self._report.reject(where, AmbiguousError(str(conflict)) if is_by_design else conflict)
+            self._faulty.add(name)
+        if "outcome" not in origin.fields:
+            if not columns and (options.outcome_where or self.filtered_by):
+                raise PairError(f"No row of {origin.name} meets the conditions of --where and --outcome-where.")
+            raise PairError(
+                f"{origin.name} has no outcomes. Name their column with --outcome-field: {listed(columns)}."
+            )
+
+    def _rows(self, origin: Origin) -> RecordStream:
+        """Yield the outcome file's rows that pass the filters. Of --where, the conditions on its own columns count."""
+        options = self._options
+        paths = [path for path in (options.outcome_field, options.outcome_id_field) if path and "." in path]
+        scan = scan_file(
             options.outcome_file or "", origin, options.model_copy(update={"sheet": options.outcome_sheet})
-        ):
+        )
+        row_filter = None
+        for where, record in _unwrapped(scan):
             self._report.records += 1
             if isinstance(record, BadRecord):
                 self._report.reject(where, PairError(record.reason))
                 continue
-            record, name = with_nested_fields(record, paths), ""
-            try:
-                if columns != tuple(record):
-                    columns, (key, keys) = tuple(record), self._columns(record, origin)
-                if not (name := identifier(record[key])):
-                    raise PairError(f"the id {shown(key)} is empty")
-                outcome, earlier = self.of(record, keys, origin), self._joined.get(name)
-                if outcome is not None and earlier not in (None, outcome):
-                    raise PairError(f"conflicting outcomes for the id {shown(name)}: {earlier:g} and {outcome:g}")
-                self._joined[name] = earlier if outcome is None else outcome
-            except PairError as error:
-                self._report.reject(where, error)
-                self._faulty.add(name)
-        if "outcome" not in origin.fields:
-            raise PairError(
-                f"{origin.name} has no outcomes. Name their column with --outcome-field: {listed(columns or ())}."
-            )
+            if row_filter is None:
+                shared = RecordFilter(options.where)
+                shared.keeps(record)
+                self.filtered_by = shared.found
+                row_filter = RecordFilter([*shared.found, *options.outcome_where])
+            if row_filter.keeps(record):
+                yield where, with_nested_fields(record, paths)
 
     def _columns(self, record: Record, origin: Origin) -> tuple[str, tuple[str, ...]]:
         options = self._options
@@ -140,13 +186,15 @@ class Outcomes:
         origin.fields["id"] = key
         return key, names.find(record, names.OUTCOME, options.outcome_field)
 
-    def join(self, name: str, own: float | None) -> float | None:
-        """Return the outcome of the dialogue with this id, given the one in its own record."""
-        if name not in self._joined:
-            self._wanted += [name][: 3 - len(self._wanted)]
+    def join(self, ids: list[str], own: float | None) -> float | None:
+        """Return the outcome of a dialogue that goes by these ids, best first, given the one in its own record."""
+        listed_ids = [name for name in ids if name in self._joined]
+        if not listed_ids:
+            self._wanted += ids[:1][: 3 - len(self._wanted)]
             return own
-        self._used.add(name)
-        outcome = None if name in self._faulty else self._joined[name]
+        self._used.update(listed_ids)
+        known = (self._joined[name] for name in listed_ids if name not in self._faulty)
+        outcome = next((value for value in known if value is not None), None)
         if own is not None and outcome is not None and own != outcome:
             raise PairError(
                 f"conflicting outcomes: {own:g} here and {outcome:g} in the --outcome-file. "
@@ -154,7 +202,23 @@ class Outcomes:
             )
         return own if outcome is None else outcome
 
-    def finish(self) -> None:
+    def finish(self, logs: Logs) -> None:
+        """Put ratings of several scales on one from 0 to 1, and check that the outcome file and the map were of use."""
+        if len(self._scales.keys() - {None}) > 1:
+            examples = ", ".join(self._scales.values())
+            if None in self._scales:
+                raise PairError(
+                    f"The outcomes have several scales ({examples}), and that of "
+                    f"{self._scales[None]} is not given. Say what each is worth with --outcome-map."
+                )
+            logs.rescale_outcomes(self._unit())
+            self._report.notes.append(
+                f"The ratings have several scales ({examples}), so each became a share of its own."
+            )
+        if self._best[1] and self._best[0] < _GOOD_SHARE:
+            logs.low_outcome = self._best[1]
+        if self._options.outcome_map and self._scales and not self._used_map:
+            self._report.notes.append("No outcome has a label that --outcome-map names, so the map changed nothing.")
         if self._joined and not self._used:
             raise PairError(
                 f"No id in the outcome file matches a dialogue: it has {listed(self._joined, 3)} and the logs have "
@@ -172,11 +236,81 @@ def _label(value: Any) -> str:
     return text.casefold().removesuffix(".0") if re.search(r"[\d+]", text) else names.fold(text)
 
 
-def _mapping(entry: str) -> tuple[str, float | None]:
-    label, equals, worth = entry.rpartition("=")
+def _read_rating(value: Any, decimal_mark: str | None) -> tuple[float | None, float | None]:
+    """Return an outcome's number, and its scale if that is written too, as in `4/5`."""
+    if not isinstance(value, str):
+        return number(value), None
+    if names.fold(value[:100]) in _WORDS:
+        return _WORDS[names.fold(value[:100])], None
+    rating = _RATING.fullmatch(value[:100])
     try:
-        if equals:
-            return _label(label), _WORDS[names.fold(worth)] if names.fold(worth) in _WORDS else number(worth)
+        amount = number(rating["value"] if rating else value, decimal_mark)
+    except AmbiguousError:
+        raise
     except PairError:
-        pass
-    raise PairError(f"--outcome-map {shown(entry)}: write LABEL=NUMBER or LABEL=unknown, as in solved=1,escalated=0.")
+        raise PairError(
+            f"the outcome {shown(value)} is not a finite number or a yes or no. "
+            "Say what each label is worth with --outcome-map, as in solved=1,escalated=0,open=unknown"
+        ) from None
+    if rating is None:
+        return amount, None
+    return amount, _PERCENT if rating["unit"] == "%" else float(rating["scale"] or 0) or None
+
+
+def _share(key: str, value: Any, outcome: float, scale: float | None) -> float:
+    """Return how far up its scale an outcome is. A bare rating is taken to be out of 5, 10 or 100."""
+    if scale:
+        return outcome / scale
+    rating = _RATING.fullmatch(scalar(value)[:100])
+    if rating and outcome >= 1 and (rating["unit"] or _RATING_FIELD.search(key)):
+        return outcome / next((top for top in (5, 10) if outcome <= top), 100)
+    return outcome
+
+
+def _read_map(entries: list[str]) -> tuple[dict[str, float | None], list[_Threshold]]:
+    """Read --outcome-map as the worth of each label, and its thresholds in their order."""
+    labels, thresholds = {}, []
+    for entry in entries:
+        label, equals, written = entry.rpartition("=")
+        bound = _THRESHOLD.fullmatch(label.strip().replace("≥", ">=").replace("≤", "<="))
+        try:
+            if not equals or (bound is None and re.match(r" *[<>!=]+ *[-\d]| *[<>]=?$", label)):
+                raise PairError(entry)
+            worth = _WORDS[names.fold(written)] if names.fold(written) in _WORDS else number(written)
+            if bound:
+                thresholds.append(_Threshold(_test_of(bound), worth))
+        except (PairError, ValueError):
+            raise PairError(
+                f"--outcome-map {shown(entry)}: write LABEL=NUMBER or LABEL=unknown, as in solved=1,escalated=0, or a "
+                "threshold, as in '>=4=1,<4=0'."
+            ) from None
+        labels[_label(label)] = worth
+    return labels, thresholds
+
+
+def _test_of(bound: re.Match[str]) -> Callable[[float], bool]:
+    if bound["operator"]:
+        limit = float(bound["limit"])
+        return lambda value: COMPARISONS[bound["operator"]](value, limit)
+    low, high = float(bound["low"]), float(bound["high"])
+    return lambda value: low <= value <= high
+
+
+def _unwrapped(scan: RecordStream) -> RecordStream:
+    """Look inside the `{"data": [...]}` in which APIs return their rows."""
+    for where, record in scan:
+        rows = record.get("data") if isinstance(record, dict) else None
+        if isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows) and "id" not in record:
+            yield from ((f"{where}, item {position}", row) for position, row in enumerate(rows, 1))
+        else:
+            yield where, record
+
+
+def _how_to_choose(one: Record, other: Record, outcome_keys: tuple[str, ...]) -> str:
+    """Advise on two rows of one id, by a column of words that tells them apart."""
+    for key, value in other.items():
+        is_word = isinstance(value, str) and re.fullmatch(r"[^\W\d][\w-]{0,30}", value)
+        if is_word and key not in outcome_keys and isinstance(one.get(key), str) and one[key] != value:
+            first, second = (f"--where {shown(f'{key}={word}')}" for word in (one[key], value))
+            return f"Choose the row that counts with {first} or {second}"
+    return "Keep one row for each id, or choose it with --where COLUMN=VALUE"

@@ -1,5 +1,6 @@
 """Records as the readers of files yield them, and the report of what a reading saw and left out."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -50,6 +51,8 @@ class Origin:
     date_orders: set[str] = field(default_factory=set)
     """The orders of day and month that some date in the source requires."""
     notes: dict[str, None] = field(default_factory=dict)
+    counts: Counter[str] = field(default_factory=Counter)
+    """How often each thing happened that the user should hear of, by its description."""
 
     def note(self, text: str) -> None:
         self.notes[text] = None
@@ -71,6 +74,11 @@ class SkippedRecord(NamedTuple):
     """False for a sound record that has nothing to learn from, which never stops a run."""
 
 
+def is_damage(reason: str) -> bool:
+    """Tell whether skipping is the remedy. Where a flag would read the record, skipping loses a whole kind of them."""
+    return re.search(r" --[a-z]+-?[a-z]", reason) is None
+
+
 def _lists_skipped(path: Path) -> bool:
     return all_records(path, lambda record: record.keys() == {"where", "reason"})
 
@@ -86,6 +94,7 @@ class ReadReport:
         self.notes: list[str] = []
         self.records = 0
         self.bad = 0
+        self.repeated_rows = 0
 
     def reject(self, where: str, error: PairError) -> None:
         """Stop at a bad record, or list it."""
@@ -94,7 +103,9 @@ class ReadReport:
         if isinstance(error, AmbiguousError):
             raise PairError(f"{where}: {error}.") from None
         if not self._keep_going:
-            raise PairError(f"{where}: {error}. To leave bad records out, pass --skip-bad.") from None
+            raise PairError(
+                f"{where}: {error}.{' To leave bad records out, pass --skip-bad.' * is_damage(str(error))}"
+            ) from None
         self.left_out.append(SkippedRecord(where, str(error), bad=True))
         self.bad += 1
         if self.bad > _MOST_BAD_RECORDS and self.bad > 0.9 * self.records:
@@ -106,6 +117,8 @@ class ReadReport:
     def finish(self) -> list[str]:
         """Write the list of skipped records, if asked to skip, and return what a command should tell its user."""
         notes = [*dict.fromkeys(note for origin in self.origins for note in origin.notes), *self.notes]
+        counts = sum((origin.counts for origin in self.origins), Counter[str]())
+        notes += [f"{what}: {count:,}." for what, count in counts.items()]
         harmless = Counter(entry.reason for entry in self.left_out if not entry.bad)
         notes += [
             f"Left out {count:,} where {reason}; `pair inspect` lists them." for reason, count in harmless.items()

@@ -13,16 +13,15 @@ from pair_agent.dialogue import Dialogue, Role, link_results
 from pair_agent.errors import PairError
 from pair_agent.logs import names
 from pair_agent.logs.corpus import Spool, pack, unpack
-from pair_agent.logs.layout import Layout, read_exchange, with_labels, with_rewards
-from pair_agent.logs.messages import MessageReader
+from pair_agent.logs.layout import Layout, read_dialogue, read_model
+from pair_agent.logs.messages import MessageReader, spoken_text
 from pair_agent.logs.options import LogOptions
-from pair_agent.logs.ordering import Row, Timestamp, joined, order_rows, read_timestamp
+from pair_agent.logs.ordering import Row, RowOrderer, Timestamp, joined, read_timestamp, read_turn
 from pair_agent.logs.outcomes import Outcomes
 from pair_agent.logs.records import ReadReport, Record
-from pair_agent.logs.values import AmbiguousError, check_dialogue, identifier, is_blank, listed, number, shown
+from pair_agent.logs.values import AmbiguousError, check_dialogue, identifier, is_blank, listed, shown
 
 _CACHE_SIZE = 4096
-_LABELLED_TURN = re.compile(r"[A-Za-z#][A-Za-z_ #-]{0,20}(\d{1,15})")
 _ORDER_LIKE = re.compile(r"time|date|turn|seq|index", re.IGNORECASE)
 
 
@@ -37,24 +36,27 @@ class _DialogueStats:
     messages: int = 0
     size: int = 0
     discarded: bool = False
+    model: str | None = None
 
 
 class RowBuffer:
     """Rows go to disk in buckets by dialogue, and come back one bucket at a time."""
 
     def __init__(self, options: LogOptions, report: ReadReport) -> None:
-        self._options, self._report = options, report
+        self._report = report
+        self._orderer = RowOrderer(options, report)
         self._stats: dict[str | int, _DialogueStats] = {}
         self._spool = Spool()
         self._held: dict[int, list[bytes]] = defaultdict(list)
         self._held_bytes = 0
         self._blocks: dict[int, list[int]] = defaultdict(list)
 
-    def add(self, key: str | int, position: int, row: tuple[Any, ...]) -> None:
+    def add(self, key: str | int, position: int, row: tuple[Any, ...], model: str | None) -> None:
         """Keep the fields of a `Row`. The key is the dialogue's id, or a number where it has none."""
         stats = self._stats.get(key) or self._open(key, position)
         if stats.discarded:
             return
+        stats.model = stats.model or model
         data = orjson.dumps((stats.number, *row), default=tuple)  # at once, so that no objects pile up in memory
         stats.messages += len(row[3]) or 1
         stats.size += len(data)
@@ -97,9 +99,10 @@ class RowBuffer:
                 name = key if isinstance(key, str) else ""
                 where = part[0].where + (f" (dialogue {shown(name)})" if name else "")
                 try:
-                    keep(self._dialogue(name, part, readers), where, stats.position, part[0].source)
+                    keep(self._dialogue(name, part, readers, stats.model), where, stats.position, part[0].source)
                 except PairError as error:
                     self._report.reject(where, error)
+        self._orderer.finish()
         if joined:
             self._report.notes.append(f"Dialogues whose rows are in several files and were joined by id: {joined:,}.")
 
@@ -111,7 +114,7 @@ class RowBuffer:
                     dialogues[row.pop(0)].append(tuple.__new__(Row, row))
             yield from dialogues.items()
 
-    def _dialogue(self, name: str, rows: list[Row], readers: list[MessageReader]) -> Dialogue:
+    def _dialogue(self, name: str, rows: list[Row], readers: list[MessageReader], model: str | None) -> Dialogue:
         reader = readers[rows[0].source]
         reader.roles.check_takeover({row.label for row in rows})
         outcomes = {row.outcome: row.where for row in reversed(rows) if row.outcome is not None}
@@ -125,20 +128,23 @@ class RowBuffer:
         if len(groups) > 1:
             raise PairError(f"the dialogue is in several groups: {listed(groups, 3)}. Choose another --group-field")
         rows = [row for row in rows if row.messages]
-        if len(rows) > 1 and not self._options.keep_row_order:
-            flag = self._options.date_order
-            rows = order_rows(rows, {flag} if flag else reader.origin.date_orders)
+        rows = self._orderer.order(rows, reader.origin)
         packed: list[Any] = []
         call_ids = {}
+        system_prompt = None
         for row in rows:
             for index, ids in row.call_ids:
                 call_ids[len(packed) + index] = ids
-            packed += row.messages
+            if not row.label and row.messages[0][0] == "system":  # each exchange's row has the prompt again
+                packed += row.messages[1:] if row.messages[0] == system_prompt else row.messages
+                system_prompt = row.messages[0]
+            else:
+                packed += row.messages
         messages = list(unpack(packed))
         if call_ids:
             link_results(messages, call_ids)
         check_dialogue(len(messages), sum([len(message.content) for message in messages]))
-        return Dialogue(name, tuple(messages), next(iter(outcomes), None), groups[0] if groups else None)
+        return Dialogue(name, tuple(messages), next(iter(outcomes), None), groups[0] if groups else None, model=model)
 
 
 def _parts(rows: list[Row]) -> list[list[Row]]:
@@ -173,10 +179,13 @@ class RowReader:
         self._origin = origin = reader.origin
         self._whole_file = options.file_is_dialogue or (layout.only_a_message and "id" not in origin.fields)
         self._turn_key = None if options.keep_row_order else layout.turn
+        self._model_field = options.model_field
+        self._counter_key = layout.message_id
+        self.is_exchange = layout.form == "exchange"
         self._time_keys = () if options.keep_row_order else layout.times
         cache: Callable[..., Any] = lru_cache(_CACHE_SIZE) if origin.only_text else _cached
         self._name = cache(identifier)
-        self._turn = cache(partial(_turn, decimal_mark=origin.decimal_mark))
+        self._turn = cache(partial(read_turn, decimal_mark=origin.decimal_mark))
         self._outcome = cache(lambda key, value: outcomes.of({key: value}, (key,), origin))
         if not (layout.turn or layout.times or options.keep_row_order) and (
             likely := [column for column in map(str, origin.columns) if _ORDER_LIKE.search(column)]
@@ -194,20 +203,22 @@ class RowReader:
         if fault:
             raise PairError(fault)
         label, text = record[layout.body[0]], record[layout.body[-1]]
-        if type(label) is str and type(text) is str and label in self._plain_roles:
-            messages: Sequence[Any] = (self._reader.spoken(self._plain_roles[label], text)[:2],)
-            call_ids = []
+        if type(label) is str and type(text) is str and (role := self._plain_roles.get(label)):
+            messages: Sequence[Any] = ((role, spoken_text(role, text)),)
+            call_ids: list[Any] = []
         else:
-            self._reader.call_ids = {}
-            label, messages = self._messages(record)
-            call_ids = list(self._reader.call_ids.items())
+            label, messages, call_ids = self._messages(record)
         outcome = None
         for column in layout.outcomes:
-            outcome = found if (found := self._outcome(column, record[column])) is not None else outcome
+            found = self._outcome(column, record[column])
+            outcome = outcome if found is None else found
         group = self._name(record[layout.group]) if layout.group else ""
         turn = self._turn(record[self._turn_key]) if self._turn_key else None
         timestamp = self._timestamp(record) if self._time_keys else None
-        rows.add(key, position, (where, self._source, label, messages, outcome, group, turn, timestamp, call_ids))
+        counter = self._counter(record) if self._counter_key else None
+        row = (where, self._source, label, messages, outcome, group, turn, timestamp, call_ids, counter)
+        model = read_model(record, self._model_field, self._origin) if layout.may_name_model else None
+        rows.add(key, position, row, model)
 
     def completed(self, record: Record) -> Record:
         """An event such as `{"chat_id": 1, "resolved": true}` is a row whose role and text are empty."""
@@ -232,17 +243,23 @@ class RowReader:
             raise PairError(f"the id {shown(self._layout.id)} is empty, so the row belongs to no dialogue. Fill it in")
         return name
 
-    def _messages(self, record: Record) -> tuple[str, list[Any]]:
+    def _messages(self, record: Record) -> tuple[str, list[Any], list[Any]]:
+        """Return a row's speaker, its packed messages, and the ids of their calls."""
         layout, reader = self._layout, self._reader
-        if is_blank(record[layout.body[0]]) and is_blank(record[layout.body[-1]]):  # it only reports on the dialogue
-            return "", []
+        if all(is_blank(record[key]) for key in layout.body):
+            return "", [], []  # it only reports on the dialogue
         if layout.form == "exchange":
-            messages = with_rewards(read_exchange(record, layout, reader), record, layout, self._origin)
-            return "", pack(with_labels(messages, record, reader))
-        label, messages = reader.row(record)
-        if reader.was_plain and messages:
-            self._plain_roles[label] = messages[0].role
-        return label, pack(messages)
+            return "", pack(read_dialogue(record, layout, reader)), []
+        label, turns = reader.row(record)
+        if turns.is_plain and turns.messages:
+            self._plain_roles[label] = turns.messages[0].role
+        return label, pack(turns.messages), list(turns.call_ids.items())
+
+    def _counter(self, record: Record) -> float | None:
+        try:
+            return read_turn(record[self._counter_key], None) if self._counter_key else None
+        except PairError:
+            return None
 
     def _timestamp(self, record: Record) -> Timestamp | str | None:
         keys = self._time_keys
@@ -251,14 +268,6 @@ class RowReader:
             return read_timestamp(value, self._origin.date_orders)
         except PairError as error:
             return str(error)
-
-
-def _turn(value: Any, decimal_mark: str | None) -> float | None:
-    try:
-        labelled = _LABELLED_TURN.fullmatch(value) if isinstance(value, str) else None
-        return number(labelled[1] if labelled else value, decimal_mark)
-    except PairError as error:
-        raise type(error)(f"the turn {error}. Choose a --turn-field, or pass --keep-row-order") from None
 
 
 def _cached(read: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """How logs were understood, as data and as text: what `pair inspect` shows."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from pair_agent.dialogue import Dialogue, failed_calls, render_message
 from pair_agent.logs.corpus import SPLITS, Logs
 from pair_agent.logs.load import read_logs, why_empty
 from pair_agent.logs.options import DEFAULTS, LogOptions
-from pair_agent.logs.records import Origin, ReadReport
+from pair_agent.logs.records import Origin, ReadReport, is_damage
 from pair_agent.logs.values import printable
 
 Summary = dict[str, Any]
@@ -18,9 +19,12 @@ _FORMS = {
     "dialogue": "one record per dialogue",
     "message": "one row per message",
     "exchange": "one row per exchange",
+    "call": "one record per model call",
     "triple": "triples",
     "outcome": "outcomes",
 }
+_KINDS_SHOWN, _EXAMPLES_SHOWN = 10, 3
+_PARTICULARS = re.compile(r"""[\[{].*[\]}]|(?<!\w)'.*?'(?!\w)|".*?"|\(.*?\)|[\d,]+""")
 _EXAMPLE_MESSAGES, _EXAMPLE_CHARACTERS = 40, 300
 
 
@@ -39,8 +43,11 @@ def summarise(sources: Any, options: LogOptions = DEFAULTS, example: str | None 
         else:
             error = f"No dialogue has the id {example!r}."
     if report.bad and not options.skip_bad:
-        error = error or f"Bad records: {report.bad:,}. They stop a run unless you pass --skip-bad."
+        all_damaged = all(is_damage(entry.reason) for entry in report.left_out if entry.bad)
+        remedy = "unless you pass --skip-bad" if all_damaged else "until you follow the advice above"
+        error = error or f"Bad records: {report.bad:,}. They stop a run {remedy}."
     left_out = [entry._asdict() for entry in report.left_out]
+    summary["repeated_rows"] = report.repeated_rows
     return summary | {"notes": report.finish(), "left_out": left_out, "error": error}
 
 
@@ -49,6 +56,7 @@ def _sources(origins: list[Origin]) -> list[Summary]:
     alike: dict[str, Summary] = {}
     for origin in origins:
         used = {part for name in origin.fields.values() for part in (*name.split(" + "), name.split(".")[0])}
+        used |= {column for column in origin.columns if str(column).removeprefix("attributes.") in used}
         reading = {"container": origin.container, "forms": sorted(origin.forms), "fields": origin.fields}
         entry = alike.setdefault(repr(reading), {"names": [], **reading, "roles": {}, "unused_fields": []})
         entry["names"].append(origin.name)
@@ -132,8 +140,25 @@ def _lines(summary: Summary) -> Iterator[str]:
         if more := example["length"] - len(example["messages"]):
             yield f"  ... and {more:,} more messages"
     yield from ("", f"{'Left out':<14}{len(summary['left_out']):,}")
-    yield from (f"  {entry['where']}: {entry['reason']}" for entry in summary["left_out"])
+    yield from _grouped_reasons(summary["left_out"])
     yield from (f"Note: {note}" for note in summary["notes"])
+
+
+def _grouped_reasons(left_out: list[Summary]) -> Iterator[str]:
+    """Show each kind of fault once, with its count and a few examples. Values and numbers do not make a kind."""
+    kinds: dict[str, list[Summary]] = {}
+    for entry in left_out:
+        kinds.setdefault(_PARTICULARS.sub("", entry["reason"]), []).append(entry)
+    ranked = sorted(kinds.values(), key=len, reverse=True)
+    for entries in ranked[:_KINDS_SHOWN]:
+        if len(entries) > 1:
+            yield f"  {len(entries):,} alike, such as:"
+        distinct = list({entry["reason"]: entry for entry in reversed(entries)}.values())[::-1]
+        examples = distinct if len(distinct) > 1 else entries
+        indent = "    " if len(entries) > 1 else "  "
+        yield from (f"{indent}{entry['where']}: {entry['reason']}" for entry in examples[:_EXAMPLES_SHOWN])
+    if rest := sum(map(len, ranked[_KINDS_SHOWN:])):
+        yield f"  ... and {rest:,} of other kinds, which --json lists"
 
 
 def _figures(summary: Summary) -> Iterator[tuple[str, str]]:
@@ -154,6 +179,8 @@ def _figures(summary: Summary) -> Iterator[tuple[str, str]]:
         yield "Outcomes", "none. Pass --outcome-field or --outcome-file, or train with --expert"
     yield "Splits", f"{pairs(summary['splits'])}, from {summary['clusters']:,} clusters that each stay together"
     yield "Duplicates", f"{summary['duplicates']:,} repeat another dialogue's text exactly"
+    if summary["repeated_rows"]:
+        yield "", f"{summary['repeated_rows']:,} rows repeat another row, and were read once"
     for title, (unit, spread) in zip(("Lengths", "", ""), summary["lengths"].items(), strict=True):
         yield title, f"{unit} per dialogue: {pairs(spread)}"
     yield "", f"longest message: {summary['longest_message']:,} characters"

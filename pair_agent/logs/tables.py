@@ -29,6 +29,7 @@ from pair_agent.logs.values import (
 HEADER_ROWS = 50
 """How far down a header is looked for."""
 _DELIMITERS = ",;\t|"
+_MERGED = re.compile(rb'mergeCell ref="([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})"')
 Rows = Iterator[tuple[int, Sequence[Any]]]
 
 
@@ -167,7 +168,7 @@ def scan_workbook(file: IO[bytes], origin: Origin, options: LogOptions) -> Recor
     title = _choose_sheet({title: known for title, (_, known) in headers.items()}, options.sheet)
     if len(headers) > 1 and not options.sheet:
         origin.note(f"Of the workbook's sheets only {shown(title)} was read. Choose another with --sheet.")
-    rows = islice(sheets[title][1], headers[title][0], None)
+    rows = _filled_down(islice(sheets[title][1], headers[title][0], None), _merged_ranges(file, book[title]))
     yield from _records(rows, f"{origin.name}, sheet {printable(title)}, row")
 
 
@@ -187,6 +188,36 @@ def _sheet_rows(sheet: Any) -> Rows:
         if row.count(None) < len(row):
             # A workbook spells a carriage return as _x000D_.
             yield number, [cell.replace("_x000D_", "\r") if isinstance(cell, str) else cell for cell in row]
+
+
+def _merged_ranges(file: IO[bytes], sheet: Any) -> dict[int, list[tuple[int, int]]]:
+    """Return the column and last row of each cell that is merged downwards, by its first row.
+
+    openpyxl lists them only if it may hold the whole sheet in memory.
+    """
+    from openpyxl.utils import column_index_from_string
+
+    ranges: dict[int, list[tuple[int, int]]] = {}
+    with zipfile.ZipFile(file) as archive, archive.open(sheet._worksheet_path) as xml:
+        rest = b""
+        while chunk := xml.read(1 << 20):
+            whole, _, rest = (rest[-200:] + chunk).rpartition(b">")
+            for column, top, bottom in _MERGED.findall(whole):
+                ranges.setdefault(int(top), []).append((column_index_from_string(column.decode()) - 1, int(bottom)))
+    return ranges
+
+
+def _filled_down(rows: Rows, merged: dict[int, list[tuple[int, int]]]) -> Rows:
+    """Give each row the values of the merged cells that span it. The header's cells stay its own."""
+    yield from islice(rows, 1)
+    spanning: dict[int, tuple[int, Any]] = {}
+    for number, row in rows:
+        cells = dict(enumerate(row))
+        spanning = {column: span for column, span in spanning.items() if span[0] >= number}
+        for column, bottom in merged.get(number, ()):
+            spanning[column] = (bottom, cells.get(column))
+        cells |= {column: value for column, (_, value) in spanning.items()}
+        yield number, [cells.get(column) for column in range(max(cells) + 1)] if spanning else row
 
 
 def scan_parquet(file: IO[bytes], origin: Origin) -> RecordStream:

@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import operator
 import re
 import reprlib
 import sys
@@ -66,6 +67,8 @@ def count_brackets(text: str, start: int = 0, end: int | None = None) -> int:
 class AmbiguousError(PairError):
     """A source can be read in more than one way. A flag settles it; skipping records would only hide it."""
 
+
+COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 
 DECODER = json.JSONDecoder(strict=False)
 """The standard parser: it keeps big integers exact, and reads the NaN and split emoji that Python itself writes."""
@@ -230,6 +233,6 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 def check_decoded(text: str, start: int = 0, end: int = sys.maxsize) -> None:
     if not text.isascii() and (mark := _UNDECODED.search(text, start, end)):
         raise PairError(
-            f"the byte {ord(mark[0]) & 0xFF:#04x} is not text in the file's encoding. "
-            "Name the encoding with --file-encoding, such as cp1252, or save the file as UTF-8"
+            f"the byte {ord(mark[0]) & 0xFF:#04x} is not text in the file's encoding, by default UTF-8. "
+            "If the whole file has another, name it with --file-encoding, such as cp1252. If not, mend this line"
         )

@@ -177,6 +177,19 @@ def test_logs_are_read_as_the_models_were(wordy, tmp_path):
     assert evaluate(model, records, config=EvalConfig(inherit=False, all_new=True)).figures.beyond_prefix
 
 
+@pytest.mark.parametrize("field", ["reward", "won"])
+def test_the_outcome_file_that_the_model_was_trained_with_is_asked_for(field, wordy, tmp_path):
+    model, records = shutil.copytree(wordy[0], tmp_path / "model"), wordy[1][:40]
+    (model / "settings.yaml").write_text("outcome_file: survey.csv\n" + "outcome_field: won\n" * (field == "won"))
+    (model / "seen.safetensors").unlink()
+    bare = [{"id": number, "messages": record["messages"]} for number, record in enumerate(records)]
+    with pytest.raises(PairError, match=r"trained with --outcome-file survey\.csv"):
+        evaluate(model, bare)
+    survey = tmp_path / "survey.csv"
+    survey.write_text(f"id,{field}\n" + "".join(f"{n},{record['reward']}\n" for n, record in enumerate(records)))
+    assert evaluate(model, bare, config=EvalConfig(all_new=True, outcome_file=survey)).figures.beyond_prefix
+
+
 @pytest.fixture
 def marked_up(model_folder, tmp_path):
     logs = [

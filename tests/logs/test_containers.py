@@ -22,7 +22,7 @@ EXPECTED = [("user", "Café, 007\nNA"), ("agent", "null")]
     [
         TABLE.encode("utf-8-sig"),
         TABLE.encode("utf-16"),
-        TABLE.encode("cp1252"),
+        TABLE.encode("utf-32"),
         TABLE.replace("\n", "\r\n"),
         TABLE.replace("\n", "\r"),
         TABLE.replace("é", "e\u0301"),
@@ -37,6 +37,17 @@ EXPECTED = [("user", "Café, 007\nNA"), ("agent", "null")]
 def test_a_table_as_people_save_it_reads_like_a_clean_one(saved, save, load):
     (dialogue,) = load(save("a.csv", saved))
     assert (said(dialogue), dialogue.outcome) == (EXPECTED, 1)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "word"),
+    [("cp1252", "Café"), ("cp1253", "Γειά"), ("cp1256", "مرحبا"), ("cp874", "สวัสดี"), ("utf-16-le", "a")],
+)
+def test_another_encoding_is_never_guessed_and_the_flag_reads_it(encoding, word, save, load):
+    save("a.csv", f"id,role,text\n1,user,{word}\n1,bot,b\n".encode(encoding))
+    with pytest.raises(PairError, match="--file-encoding"):
+        load("a.csv", skip_bad=True)
+    assert said(load("a.csv", file_encoding=encoding)[0])[0] == ("user", word)
 
 
 def test_utf8_after_a_long_ascii_start_is_not_taken_for_a_code_page(save, load):

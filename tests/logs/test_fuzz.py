@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import random
 import time
 from collections import Counter
@@ -14,11 +15,25 @@ from pair_agent.logs.messages import parse_candidate, parse_messages, to_record
 from pair_agent.logs.options import LogOptions
 from pair_agent.logs.summary import describe, summarise
 from tests.logs.test_triples import rows_of
+from tests.logs.trace_writers import TRACERS, make_conversations, per_call
 from tests.logs.writers import CONTAINERS, FORMS, make_dialogues, to_jsonl
 
 NAMES = [
     *("role", "content", "type", "text", "name", "arguments", "function", "tool_calls", "messages", "id", "reward"),
     *("turn", "time", "date", "group", "system", "prefix", "action", "split", "query", "response", "choices", "a.b"),
+    *(
+        "input",
+        "output",
+        "parts",
+        "attributes",
+        "toolUse",
+        "state",
+        "toolCallId",
+        "kwargs",
+        "tools",
+        "delta",
+        "message",
+    ),
 ]
 VALUES = [
     "user\ud83d",
@@ -63,6 +78,8 @@ def damage_bytes(data, rng):
 def fuzz_once(seed, save):
     rng = random.Random(seed)
     records = copy.deepcopy(rng.choice([*FORMS, rows_of])(make_dialogues(seed, 3, tools=True)))
+    if seed % 2:
+        records = json.loads(json.dumps(per_call(make_conversations(seed, 2), *rng.choice(TRACERS))))
     if (way := rng.random()) < 0.55:
         for _ in range(rng.randint(1, 3)):
             damage_value(records, rng)
@@ -72,6 +89,8 @@ def fuzz_once(seed, save):
         source = [iter(records)] if way < 0.3 else save("a.jsonl", to_jsonl(records))
     elif way < 0.6:
         source = save("a.txt", damage_bytes(b"User: a\nAgent: b\nResolved: no\n\nUser: c Agent: d\n---\n", rng))
+    elif seed % 2:
+        source = save("a.jsonl", damage_bytes(to_jsonl(records), rng))
     else:
         name = rng.choice(list(CONTAINERS))
         source = save(name, damage_bytes(CONTAINERS[name](records), rng))
@@ -90,7 +109,7 @@ def fuzz_once(seed, save):
 
 
 def test_damaged_logs_raise_only_our_own_error(save):
-    results = Counter(fuzz_once(seed, save) for seed in range(600))
+    results = Counter(fuzz_once(seed, save) for seed in range(900))
     assert min(results["read"], results["refused"]) > 100
 
 
@@ -98,6 +117,6 @@ def test_damaged_logs_raise_only_our_own_error(save):
 def test_minutes_of_damaged_logs_raise_only_our_own_error(save):
     results, deadline = Counter(), time.process_time() + 180
     while time.process_time() < deadline:
-        results[fuzz_once(600 + results.total(), save)] += 1
+        results[fuzz_once(900 + results.total(), save)] += 1
     print(results)
     assert min(results["read"], results["refused"]) > 1000

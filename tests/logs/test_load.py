@@ -26,8 +26,11 @@ def test_dialogues_made_in_python_may_hold_numpy_numbers_and_half_an_emoji(load)
 
 def test_a_bad_record_stops_the_run_with_file_line_and_cause(save, load):
     save("a.jsonl", [chat("a", "b"), {"messages": [{"role": "wizard", "content": "x"}]}])
-    with pytest.raises(PairError, match=r"a\.jsonl, line 2: message 1: unknown role 'wizard'.*--skip-bad"):
+    with pytest.raises(PairError, match=r"a\.jsonl, line 2: message 1: unknown role 'wizard'.*--agent-role") as refusal:
         load("a.jsonl")
+    assert "--skip-bad" not in str(refusal.value)  # it would lose every dialogue with that role
+    with pytest.raises(PairError, match=r"b\.jsonl, line 1: not valid JSON.*--skip-bad"):
+        load(save("b.jsonl", "{oops\n{}"))
     assert not Path("pair-skipped.jsonl").exists()
 
 

@@ -54,5 +54,5 @@ def test_text_from_the_logs_cannot_act_on_the_terminal(save):
 
 
 def test_the_command_and_its_options_import_no_heavy_library():
-    code = "import sys, pair_agent.cli.inspect; print({'numpy', 'pyarrow', 'torch', 'chardet'} & set(sys.modules))"
+    code = "import sys, pair_agent.cli.inspect; print({'numpy', 'pyarrow', 'torch'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

@@ -1,0 +1,220 @@
+"""The messages inside a logged request or response, however an API or a tracing tool wrapped them."""
+
+from typing import Any
+
+from pair_agent.errors import PairError
+from pair_agent.logs import names
+from pair_agent.logs.content import is_item, plain
+from pair_agent.logs.records import Record
+from pair_agent.logs.values import check_nesting, is_blank, listed, parse_cell, scalar, to_json
+
+Reply = list[Any]
+"""The raw messages of one answer to a request."""
+
+_REQUEST_WRAPPERS = ("input_body_json", "body", "kwargs", "args", "request", "input")
+_PROMPTS = ("prompt", "prompts", "input_text")
+"""A prompt of the older completion APIs, which may be a whole transcript."""
+_QUESTIONS = ("input", "contents", "messages", "question", "query", "user_input", "user_message", "message", "text")
+_RESPONSE_WRAPPERS = ("output_body_json", "body", "output", "outputs", "message", "messages", "response")
+_ALTERNATIVES = ("choices", "candidates", "generations", "results")
+_COMPLETIONS = ("completion", "output_text", "generation")
+_ANSWERS = ("answer", "response", "reply", "result", "output", "text", "content")
+_OF_AN_API = ("usage", "usage_metadata", "finish_reason", "stop_reason", "output_content_type", "prompt_feedback")
+_MESSAGE_TYPES = ("constructor", "human", "ai", "system", "tool", "aimessagechunk")
+_PART_TYPES = ("text", "output_text", "tool_use", "thinking")
+_STREAM_EVENTS = ("message_start", "content_block_start", "content_block_delta")
+_DEEPEST = 8
+
+
+def at(value: Any, *path: str | int) -> Any:
+    """Return what lies at a path of names and positions, through JSON text too, or None if there is nothing."""
+    for step in path:
+        value = parse_cell(value)
+        if isinstance(step, int):
+            value = value[step] if isinstance(value, list) and step < len(value) else None
+        elif isinstance(value, dict):
+            value = value.get(names.first(value, (), step))
+        else:
+            return None
+    return value
+
+
+def filled(holder: Any, usual: tuple[str, ...]) -> Any:
+    """Return the value of the first of these fields that is not empty, or None."""
+    for key in names.find(holder, usual) if isinstance(holder, dict) else ():
+        if not is_empty(holder[key]):
+            return holder[key]
+    return None
+
+
+def is_empty(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return not value
+    return is_blank(value) or (isinstance(value, str) and value in ("{}", "[]", "null"))
+
+
+def find_request(value: Any, depth: int = 0) -> Record | None:
+    """Return a request's body with its history under `messages`, or None if it holds none.
+
+    `messages` is a list or, where the API takes one prompt, its text.
+    """
+    value = parse_cell(plain(value))
+    if _is_message(value):
+        return {"messages": [value]}
+    if _is_history(value):
+        return {"messages": value}
+    if isinstance(value, list) and len(value) == 1 and depth:
+        value = value[0]
+    if not isinstance(value, dict) or depth > _DEEPEST:
+        return None
+    for key in names.find(value, (*names.MESSAGES, "input", "prompt")):
+        history = parse_cell(value[key])
+        if _is_history(history) or _is_message(history):
+            return value | {"messages": history if isinstance(history, list) else [history]}
+    for key in names.find(value, _REQUEST_WRAPPERS):
+        if body := find_request(value[key], depth + 1):
+            return body
+    prompt = filled(value, _PROMPTS)
+    if isinstance(prompt, list) and len(prompt) == 1:
+        prompt = prompt[0]
+    if isinstance(prompt, str):
+        return value | {"messages": prompt}
+    question = filled(value, _QUESTIONS)
+    return value | {"messages": [{"role": "user", "content": question}]} if isinstance(question, str) else None
+
+
+def find_replies(value: Any, of_a_model: bool = True) -> list[Reply]:
+    """Return each answer in a response: none if the call failed, and several if it asked for them.
+
+    JSON in no API's shape is what a model wrote. From the application around it, a field such as `answer` is the text.
+    """
+    parsed = parse_cell(plain(value))
+    check_nesting(parsed)
+    replies = api_replies(parsed)
+    if replies is not None:
+        return replies
+    if is_empty(parsed) or (isinstance(value, dict) and filled(value, ("error",))):
+        return []
+    if isinstance(parsed, dict) and names.find(parsed, _OF_AN_API):
+        raise PairError(f"found no reply among the response's fields {listed(parsed)}. Name it with --response-field")
+    if not of_a_model and isinstance(answer := filled(parsed, _ANSWERS), str):
+        value = answer
+    return [_said(to_json(value) if isinstance(value, dict | list) else scalar(value))]
+
+
+def api_replies(value: Any, depth: int = 0) -> list[Reply] | None:
+    """Return the answers in a response of a known shape, or None for any other value."""
+    value = parse_cell(plain(value))
+    if isinstance(value, list) and value:
+        return _listed_replies([plain(item) for item in value])
+    if not isinstance(value, dict) or depth > _DEEPEST:
+        return None
+    if _is_message(value):
+        return [[value]]
+    choices = filled(value, _ALTERNATIVES)
+    if isinstance(choices, list) and (replies := _chosen(choices)) is not None:
+        return replies
+    for key in names.find(value, _RESPONSE_WRAPPERS):
+        if (replies := api_replies(value[key], depth + 1)) is not None:
+            return replies
+    if names.find(value, names.TOOL_CALLS) or ("content" in value and names.find(value, _OF_AN_API)):
+        return [[{"role": "assistant", "content": None} | value]]
+    text = filled(value, _COMPLETIONS) or (filled(value, ("output", "outputs")) if len(value) == 1 else None)
+    return [_said(text)] if isinstance(text, str) else None
+
+
+def _listed_replies(items: list[Any]) -> list[Reply] | None:
+    if not all(isinstance(item, dict) for item in items):
+        return None
+    if any(map(_is_stream_event, items)):
+        return [_assembled(items)]
+    if any(item.get("type") in _PART_TYPES for item in items) and not any("role" in item for item in items):
+        return [_said(items)]
+    if len(items) > 1 and all(item.get("finish_reason") and item.get("role") == "assistant" for item in items):
+        return [[item] for item in items]
+    if _is_message(items[0]) and not any("index" in item and "message" in item for item in items):
+        return [items]
+    return _chosen(items) if _is_message(items[0].get("message")) else None
+
+
+def _chosen(choices: list[Any]) -> list[Reply] | None:
+    """Read a response's alternatives. One that was filtered out has no message."""
+    choices = choices[0] if isinstance(choices[0], list) else choices  # LangChain's batch of one
+    replies = []
+    for choice in map(plain, choices):
+        message = filled(choice, ("message", "content"))
+        text = filled(choice, ("text", "output_text"))
+        if isinstance(message, dict):
+            replies.append([message if _is_message(message) else {"content": None} | message | {"role": "assistant"}])
+        elif (
+            isinstance(text, str)
+            and filled(choice, ("finish_reason", "completion_reason", "index", "type")) is not None
+        ):
+            replies.append(_said(text))
+        elif not filled(choice, ("finish_reason",)):
+            return None
+    return replies
+
+
+def _is_stream_event(event: Record) -> bool:
+    if event.get("type") in (*_STREAM_EVENTS, "response.completed"):
+        return True
+    return bool(names.find(event, (*_STREAM_EVENTS, *_COMPLETIONS, "choices", "candidates")))
+
+
+def _assembled(events: list[Record]) -> Reply:
+    """Put a streamed reply together from the events of Anthropic, Bedrock, OpenAI or Gemini."""
+    texts: list[Any] = []
+    calls: dict[str, Record] = {}
+    for event in events:
+        if event.get("type") == "response.completed" and isinstance(items := at(event, "response", "output"), list):
+            return items
+        event = filled(event, _STREAM_EVENTS) or event
+        delta = at(event, "delta") or at(event, "choices", 0, "delta")
+        texts.append(filled(event, _COMPLETIONS) or at(delta, "text") or at(delta, "content"))
+        block = at(event, "content_block_index") or at(event, "index") or 0
+        opened = at(event, "start", "tool_use") or at(event, "content_block")
+        arguments = at(delta, "partial_json") or at(delta, "tool_use", "input")
+        fragments = [(block, at(opened, "name"), arguments)]
+        for call in _as_list(at(delta, "tool_calls")):
+            fragments.append((at(call, "index"), at(call, "function", "name"), at(call, "function", "arguments")))
+        for part in _as_list(at(event, "candidates", 0, "content", "parts")):
+            texts.append(None if at(part, "thought") else at(part, "text"))
+            if whole := at(part, "function_call"):
+                fragments.append((len(calls) + len(fragments), at(whole, "name"), to_json(at(whole, "args") or {})))
+        for index, name, fragment in fragments:
+            if name:
+                calls[str(index)] = {"name": name, "arguments": ""}
+            if isinstance(fragment, str) and str(index) in calls:
+                calls[str(index)]["arguments"] += fragment
+    text = "".join(text for text in texts if isinstance(text, str))
+    return [{"role": "assistant", "content": text, "tool_calls": list(calls.values())}]
+
+
+def _is_history(value: Any) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    first = plain(value[0])
+    if isinstance(first, list | tuple) and first:  # a batch of one history, or pairs such as a role and a text
+        return _is_message(first[0]) or (len(first) == 2 and all(isinstance(side, str) for side in first))
+    return _is_message(first)
+
+
+def _is_message(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    if "message.role" in value or tuple(value) == ("parts",):
+        return True
+    has_content = bool(names.find(value, (*names.TEXT, *names.TOOL_CALLS, "contents", "kwargs", "data")))
+    kind = value.get("type")
+    if has_content and (names.find(value, names.ROLE) or (isinstance(kind, str) and kind.lower() in _MESSAGE_TYPES)):
+        return True
+    return is_item(value) and bool(names.find(value, ("call_id", "id", "arguments", "summary", "output")))
+
+
+def _said(content: Any) -> Reply:
+    return [{"role": "assistant", "content": content}]
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
