@@ -1,4 +1,4 @@
-"""Opening a chat model or its peft adapter, for sampling or for training."""
+"""Open a chat model or its peft adapter, for sampling or for training."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from pair_agent.errors import PairError
 def load_language_model(
     model: str | Path, adapter: str | Path | None, dtype: Any, keep_adapter: bool = False
 ) -> tuple[Any, Any]:
-    """The model and its tokenizer, by Hub name or folder. `model` may itself be an adapter, which names its base.
+    """Load a model and its tokenizer, by Hub name or folder. `model` may itself be an adapter, which names its base.
 
     An adapter is merged in, unless `keep_adapter` leaves it apart and trainable.
     """

@@ -1,10 +1,9 @@
-"""Candidates from a transformers model in this process."""
+"""Draw samples from a transformers model in this process."""
 
-import copy
 import random
 import threading
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -12,19 +11,20 @@ from typing import Any
 import torch
 from jinja2 import TemplateError
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch import Tensor
+from transformers import LogitsProcessorList, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
-from pair_agent.agent.attention_cache import attends_to_all, make_room
+from pair_agent.agent.decoder import Transcript, add_replies, read_past
 from pair_agent.agent.generator import Draw, as_chat
 from pair_agent.agent.language_model import load_language_model
-from pair_agent.agent.templates import defuser, for_template, read_reply
+from pair_agent.agent.templates import defuser, encode_within, for_template, read_reply
 from pair_agent.config import Config
 from pair_agent.errors import PairError
 from pair_agent.logs.records import Record
 from pair_agent.processes import Processes
 
 _BATCH_ROWS, _BATCH_TOKENS = 64, 16_384
-"""Samples drawn at once, and their prompts' tokens: each token holds its keys and values in memory."""
-_PLAIN_DECODING = {"use_cache": True, "cache_implementation": None, "num_beams": 1, "num_return_sequences": 1}
+"""The most samples that are drawn at once, and the most tokens in their prompts, whose keys and values take memory."""
 
 
 class Sampling(Config):
@@ -32,7 +32,8 @@ class Sampling(Config):
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: NonNegativeInt = 0
     max_tokens: PositiveInt = 256
-    seed: int | None = Field(default=None, ge=0, lt=2**63)
+    seed: int | None = Field(default=None, ge=-1, lt=2**63)
+    """A seed of -1 means a random one, as it does for llama.cpp."""
     stop: str | list[str] | None = None
     tools: list[Record] | None = None
 
@@ -56,128 +57,123 @@ class LocalGenerator:
         preamble: Sequence[Any] = (),
         **options: Any,
     ) -> None:
-        self.name, self._preamble = str(model), as_chat(preamble) if preamble else []
-        self._seeds = random.Random(Sampling(**options).seed)
+        self.name = str(model)
+        self._preamble = as_chat(preamble) if preamble else []
+        seed = Sampling(**options).seed
+        self._seeds = random.Random(None if seed == -1 else seed)
         self.options: Record = options | {"seed": None}
         self._lock = threading.Lock()
+
         place = Processes.single(device).device
         self.model, self.tokenizer = load_language_model(model, adapter, "float32" if place.type == "cpu" else "auto")
-        self.model.to(place).eval().generation_config.update(**_PLAIN_DECODING)
+        self.model.to(place).eval()
         self._defused = defuser(self.tokenizer)
         ends = self.model.generation_config.eos_token_id
-        self._ends = sorted({*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None})
-        self._pad = self._ends[0] if self._ends else 0
+        self._ends = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id}
         self._context: int = getattr(self.model.config.get_text_config(), "max_position_embeddings", 1 << 30)
 
     def generate(self, messages: Sequence[Any], n: int = 1, **options: Any) -> Draw:
         return self.generate_many([messages], n, **options)[0]
 
     def generate_many(self, conversations: Sequence[Sequence[Any]], n: int = 1, **options: Any) -> list[Draw]:
-        """As `generate` on each conversation, but faster."""
+        """Do as `generate` does on each conversation, but in batches."""
         if n < 1:
             raise PairError(f"n must be at least 1, not {n}.")
         sampling = Sampling(**self.options | options)
         n = n if sampling.temperature else 1
         draws = {}
-        with self._lock, torch.random.fork_rng(devices=[] if self.model.device.type == "cpu" else None):
-            torch.manual_seed(self._seeds.getrandbits(63) if sampling.seed is None else sampling.seed)
+        with self._lock:
+            seed = self._seeds.getrandbits(63) if sampling.seed is None or sampling.seed < 0 else sampling.seed
+            generator = torch.Generator(self.model.device).manual_seed(seed)
             prompts = [self._prompt(messages, sampling) for messages in conversations]
             waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
             while waiting:
                 size = max(1, min(_BATCH_ROWS, _BATCH_TOKENS // len(prompts[waiting[0]])) // n)
                 batch, waiting = waiting[:size], waiting[size:]
-                rows = self._sample([prompts[index] for index in batch], n, sampling)
+                replies = self._sample([prompts[index] for index in batch], n, sampling, generator)
                 for place, index in enumerate(batch):
-                    draws[index] = self._draw(prompts[index], rows[place * n : (place + 1) * n], sampling)
+                    draws[index] = self._draw(prompts[index], replies[place * n : (place + 1) * n], sampling)
         return [draws[index] for index in range(len(prompts))]
 
     def _prompt(self, messages: Sequence[Any], sampling: Sampling) -> list[int]:
-        """Where the model's context is too short, the oldest exchanges go. The preamble and system prompt stay."""
-        chat = [for_template(message, self._defused) for message in as_chat(messages)]
-        start = int(chat[0]["role"] == "system")
-        room = self._context - min(sampling.max_tokens, self._context // 4)
-        while True:
+        """Encode a conversation after the preamble, and leave room for the reply."""
+
+        def encode(chat: Sequence[Record]) -> list[int]:
             try:
-                ids = self.tokenizer.apply_chat_template(
-                    self._preamble + chat, tools=sampling.tools, add_generation_prompt=True, return_dict=False
+                return self.tokenizer.apply_chat_template(
+                    [*self._preamble, *chat], tools=sampling.tools, add_generation_prompt=True, return_dict=False
                 )
             except TemplateError as error:
                 raise PairError(f"The chat template of {self.name} refuses this conversation: {error}") from None
-            if len(ids) <= room:
-                return ids
-            if not (later := [index for index in range(start + 1, len(chat)) if chat[index]["role"] == "user"]):
-                raise PairError(f"The newest exchange makes {len(ids):,} tokens, and {self.name} takes {room:,}.")
-            # Far over the limit, drop many at once, as each try tokenises all that is left.
-            del chat[start : later[int(len(later) * (1 - room / len(ids)) / 2)]]
 
-    @torch.inference_mode()
-    def _sample(self, prompts: list[list[int]], n: int, sampling: Sampling) -> list[list[int]]:
-        """The new tokens of each prompt's `n` samples, padded at the end."""
-        width, device = max(map(len, prompts)), self.model.device
-        known, cache = self._read_preamble
-        # What the prompts share, such as a system prompt, is read once. Their padding then follows it.
-        shared = _common_start(prompts) if len(prompts) == 1 or attends_to_all(self.model) else []
-        if shared[: len(known)] != known:
-            known, cache = [], None
-        start = len(shared)
-        ids, mask = (
-            torch.tensor([row[:start] + [filler] * (width - len(row)) + row[start:] for row in table], device=device)
-            for table, filler in ((prompts, self._pad), ([[1] * len(prompt) for prompt in prompts], 0))
+        chat = [for_template(message, self._defused) for message in as_chat(messages)]
+        room = self._context - min(sampling.max_tokens, self._context // 4)
+        ids = encode_within(chat, [message["role"] for message in chat], encode, room)
+        if len(ids) > room:
+            raise PairError(f"Even the newest exchange makes more than the {room:,} tokens that {self.name} takes.")
+        return ids
+
+    def _sample(
+        self, prompts: list[list[int]], n: int, sampling: Sampling, generator: torch.Generator
+    ) -> list[list[int]]:
+        """Return the new tokens of each prompt's `n` samples. What all the prompts begin with is read once."""
+        preamble, shared = self._read_preamble, _common_start(prompts)
+        past = preamble.past if shared[: len(preamble.ids)] == preamble.ids else None
+        if len(prompts) > 1:
+            past = read_past(self.model, Transcript(shared, past=past))
+        transcripts = add_replies(
+            self.model,
+            [Transcript(list(prompt), past=past) for prompt in prompts],
+            min(sampling.max_tokens, self._context - max(map(len, prompts))),
+            partial(self._warp, sampling),
+            lambda transcript: self._is_finished(sampling.stops, transcript.reply),
+            generator,
+            copies=n,
+            keeps_past=False,
         )
-        if (cache := self._read(ids[:1, len(known) : start], mask[:1, :start], copy.deepcopy(cache))) is not None:
-            cache.reorder_cache(ids.new_zeros(len(prompts)))
-        rows = torch.arange(len(prompts), device=device).repeat_interleave(n)
-        # All but the last token, from which `generate` takes over.
-        if (cache := self._read(ids[:, start:-1], mask[:, :-1], cache)) is not None:
-            cache.reorder_cache(rows)
-            make_room(cache)
-        chance = sampling.model_dump(include={"temperature", "top_p", "top_k"}) if sampling.temperature else {}
-        return self.model.generate(
-            ids[rows],
-            attention_mask=mask[rows],
-            cache=cache,
-            max_new_tokens=min(sampling.max_tokens, self._context - width),
-            do_sample=bool(chance),
-            eos_token_id=self._ends or None,
-            pad_token_id=self._pad,
-            stop_strings=sampling.stops or None,
-            tokenizer=self.tokenizer,
-            **chance,
-        )[:, width:].tolist()
+        return [transcript.reply for transcript in transcripts]
+
+    def _warp(self, sampling: Sampling, logits: Tensor, rows: list[Transcript]) -> Tensor:
+        """Apply the model's own repetition penalty, and then the temperature, top-k and top-p."""
+        if (penalty := self.model.generation_config.repetition_penalty) not in (None, 1):
+            width = max(len(row.ids) for row in rows)
+            seen: Any = torch.tensor([row.ids + row.ids[:1] * (width - len(row.ids)) for row in rows])
+            logits = RepetitionPenaltyLogitsProcessor(float(penalty))(seen.to(logits.device), logits)
+        top_k = sampling.top_k if sampling.temperature else 1
+        warpers: list[Any] = [TopKLogitsWarper(top_k)] if top_k else []
+        warpers += [TopPLogitsWarper(sampling.top_p)] if sampling.top_p < 1 else []
+        return LogitsProcessorList(warpers)(None, logits / (sampling.temperature or 1))
+
+    def _is_finished(self, stops: list[str], reply: list[int]) -> bool:
+        if reply[-1] in self._ends:
+            return True
+        text = self.tokenizer.decode(reply, skip_special_tokens=True) if stops else ""
+        return any(stop in text for stop in stops)
 
     @cached_property
-    def _read_preamble(self) -> tuple[list[int], Any]:
-        """The tokens with which every prompt begins, and their keys and values."""
+    def _read_preamble(self) -> Transcript:
+        """Read the tokens with which every prompt begins."""
         if not self._preamble:
-            return [], None
-        known = _common_start([self._prompt([{"role": "user", "content": text}], Sampling()) for text in "AB"])
-        ids = torch.tensor([known], device=self.model.device)
-        return known, self._read(ids, torch.ones_like(ids), None)
+            return Transcript([])
+        ids = _common_start([self._prompt([{"role": "user", "content": text}], Sampling()) for text in "AB"])
+        return Transcript(ids, past=read_past(self.model, Transcript(ids)))
 
-    def _read(self, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> Any:
-        """The cache, extended by these tokens. `mask` covers those in the cache too."""
-        if not ids.numel():
-            return cache
-        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        output = self.model.base_model(ids, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True)
-        return output.cache
-
-    def _draw(self, prompt: list[int], rows: list[list[int]], sampling: Sampling) -> Draw:
-        choices, written = [], 0
-        for index, row in enumerate(rows):
-            end = next((place + 1 for place, token in enumerate(row) if token in self._ends), 0)
-            row = row[: end or None]
-            message, reason = read_reply(self.tokenizer, prompt, row, sampling.tools), "stop" if end else "length"
+    def _draw(self, prompt: list[int], replies: list[list[int]], sampling: Sampling) -> Draw:
+        choices = []
+        for index, reply in enumerate(replies):
+            message = read_reply(self.tokenizer, prompt, reply, sampling.tools)
+            reason = "stop" if self._is_finished(sampling.stops, reply) else "length"
             for stop in sampling.stops:
-                if stop in (message["content"] or ""):
-                    message["content"], reason = message["content"].partition(stop)[0], "stop"
-            reason = "tool_calls" if "tool_calls" in message else reason
+                message["content"] = message["content"] and message["content"].partition(stop)[0]
+            if "tool_calls" in message and reason == "stop":
+                reason = "tool_calls"
             choices.append({"index": index, "message": message, "finish_reason": reason})
-            written += len(row)
+        written = sum(map(len, replies))
         usage = {"prompt_tokens": len(prompt), "completion_tokens": written, "total_tokens": len(prompt) + written}
         return Draw({"object": "chat.completion", "model": self.name, "choices": choices, "usage": usage})
 
 
 def _common_start(prompts: list[list[int]]) -> list[int]:
-    """Less its last token, so that each prompt has one of its own."""
-    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*prompts, strict=False))][:-1]
+    """Return the tokens with which all prompts begin, less the last, so that each prompt keeps one of its own."""
+    columns = zip(*prompts, strict=False)
+    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)][:-1]

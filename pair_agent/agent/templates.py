@@ -1,20 +1,23 @@
-"""Between OpenAI's messages and what a local model's chat template takes and its sampler writes."""
+"""Translate OpenAI's messages into a local model's prompt, and the tokens that it samples back into a message."""
 
 import json
 import re
 import uuid
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from pair_agent.errors import PairError
 from pair_agent.logs.content import read_calls
 from pair_agent.logs.messages import parse_messages, to_openai
 from pair_agent.logs.records import Record
 
+AnyMessage = TypeVar("AnyMessage")
+
 _CALL = re.compile(r"<tool_call>\s*(\{.*?\})\s*</tool_call>", re.DOTALL)
-"""How Qwen, Hermes and SmolLM write a call."""
+"""This is how Qwen, Hermes and SmolLM write a call."""
 
 
 def defuser(tokenizer: Any) -> Callable[[str], str]:
@@ -22,6 +25,25 @@ def defuser(tokenizer: Any) -> Callable[[str], str]:
     controls = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
     pattern = re.compile("|".join(map(re.escape, controls)) or "(?!)")
     return partial(pattern.sub, lambda match: f"{match[0][0]}\u200b{match[0][1:]}")
+
+
+def encode_within(
+    messages: Sequence[AnyMessage],
+    roles: Sequence[str],
+    encode: Callable[[Sequence[AnyMessage]], list[int]],
+    budget: int,
+) -> list[int]:
+    """Encode as much of a conversation as fits a budget of tokens. The oldest exchanges go, but no system prompt.
+
+    If not even the newest exchange fits, the tokens of the whole conversation are returned.
+    """
+    ids = encode(messages)
+    if len(ids) <= budget:
+        return ids
+    system = messages[:1] if roles and roles[0] == "system" else []
+    starts = [index for index, role in enumerate(roles) if role == "user"]
+    first = bisect_left(starts, True, key=lambda start: len(encode([*system, *messages[start:]])) <= budget)
+    return encode([*system, *messages[starts[first] :]]) if first < len(starts) else ids
 
 
 def for_template(message: Record, defused: Callable[[str], str] = str) -> Record:
@@ -41,7 +63,7 @@ def for_template(message: Record, defused: Callable[[str], str] = str) -> Record
 
 
 def read_reply(tokenizer: Any, prompt: list[int], reply: list[int], tools: list[Record] | None) -> Record:
-    """An assistant message. A malformed call stays as text: it is still what the model said."""
+    """Decode an assistant message. A malformed call stays as text: it is still what the model said."""
     content, calls = tokenizer.decode(reply, skip_special_tokens=True).rpartition("</think>")[2], None
     with suppress(ValueError, PairError):
         if getattr(tokenizer, "response_template", None):

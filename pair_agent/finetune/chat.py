@@ -12,7 +12,7 @@ from typing import Any
 import orjson
 from jinja2 import TemplateError
 
-from pair_agent.agent.templates import defuser
+from pair_agent.agent.templates import defuser, encode_within
 from pair_agent.dialogue import Dialogue, Message
 from pair_agent.errors import PairError
 from pair_agent.logs.messages import to_openai
@@ -35,16 +35,10 @@ class Chat:
         self._after = lru_cache(4096)(self._tokens_after_reply)
 
     def opening(self, messages: Sequence[Message], budget: int) -> list[int]:
-        """All up to the agent's next word. To fit the budget, the oldest exchanges go, and the system prompt last."""
-        ids = self._encode(self._render(messages or [Message("system", "")]))
-        if len(ids) > budget:
-            system = [message for message in messages[:1] if message.role == "system"]
-            for start in reversed([index for index, message in enumerate(messages) if message.role == "user"]):
-                shorter = self._encode(self._render([*system, *messages[start:]]))
-                if len(shorter) > budget:
-                    break
-                ids = shorter
-        return ids[-budget:]
+        """Encode all up to the agent's next word. To fit the budget, the oldest exchanges go, and then any tokens."""
+        messages = messages or [Message("system", "")]
+        roles = [message.role for message in messages]
+        return encode_within(messages, roles, lambda kept: self._encode(self._render(kept)), budget)[-budget:]
 
     def between(self, reply: Sequence[int], messages: Sequence[Message]) -> list[int]:
         """Return the tokens from a reply's end to the agent's next word. A reply that was cut off is closed first."""

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from pair_agent.agent.decoder import Transcript, Turn, add_replies
 from pair_agent.dialogue import Dialogue
 from pair_agent.envs.protocol import Environment, Episode, Split, play_episodes
 from pair_agent.finetune.config import PpoConfig
 from pair_agent.finetune.policy import Policy
 from pair_agent.finetune.processes import map_sharded
-from pair_agent.finetune.sampling import Transcript, Turn, add_replies
 
 
 @dataclass
@@ -73,7 +73,15 @@ def _play(policy: Policy, env: Environment, episodes: list[Episode], config: Ppo
         for episode in transcripts.keys() - speaking.keys():
             transcripts[episode].past = None  # which frees its memory
         if speaking:
-            add_replies(policy, list(speaking.values()), config.temperature, reply_tokens, generator)
+            with policy.autocast():
+                add_replies(
+                    policy.model,
+                    list(speaking.values()),
+                    reply_tokens,
+                    lambda logits, _: logits / config.temperature,
+                    lambda transcript: transcript.ids[-1] in policy.stops,
+                    generator,
+                )
         for episode in speaking:
             actions[episode].append(len(episode.messages))
         return [policy.chat.text(last_reply(episode)) if episode in speaking else None for episode in active]

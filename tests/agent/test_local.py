@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, MistralConfig, MistralForCausalLM
 
 from pair_agent import PairError
 from pair_agent.agent.generator import as_chat
@@ -28,7 +28,7 @@ def test_a_prompt_is_read_once_for_all_samples(local):
     hook = local.model.get_input_embeddings().register_forward_hook(lambda _, given, __: read.append(given[0].shape))
     draw = local.generate(LONGER, 5, seed=0)
     hook.remove()
-    assert read[0] == (1, draw.usage["prompt_tokens"] - 1)
+    assert read[0] == (1, draw.usage["prompt_tokens"])
     assert set(read[1:]) == {(5, 1)}
     assert len(set(draw.texts)) == 5
 
@@ -141,3 +141,21 @@ def test_bad_models_and_options_are_named(local, tmp_path):
         local.generate(HELLO, temprature=1)
     with pytest.raises(PairError, match="at least one message"):
         local.generate([])
+
+
+def test_a_models_repetition_penalty_and_sliding_window_decode_as_transformers_does(tiny_llm, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_llm)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = MistralConfig(
+        vocab_size=len(tokenizer), num_hidden_layers=2, sliding_window=8, initializer_range=0.5, **sizes
+    )
+    model = MistralForCausalLM(config).eval()
+    model.generation_config.repetition_penalty = 0.2
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    draws = LocalGenerator(tmp_path, preamble=[BRIEF]).generate_many([HELLO, LONGER], 2, top_k=1, max_tokens=12)
+    for draw, messages in zip(draws, (HELLO, LONGER), strict=True):
+        inputs = tokenizer.apply_chat_template([BRIEF, *messages], add_generation_prompt=True, return_tensors="pt")
+        row = model.generate(**inputs, max_new_tokens=12, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        assert draw.texts == [tokenizer.decode(row, skip_special_tokens=True).strip()] * 2

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+from pair_agent.agent.decoder import Turn
 from pair_agent.finetune.config import PpoConfig
 from pair_agent.finetune.learner import Critic
 from pair_agent.finetune.rollout import Rollout
-from pair_agent.finetune.sampling import Turn
 from pair_agent.finetune.trainer import PpoTrainer
 
 

@@ -1,0 +1,206 @@
+"""The token-by-token sampling loop of a local language model, for `LocalGenerator` and for PPO's rollouts.
+
+Unlike `generate` of transformers, it reads a prompt once for all its samples, drops a finished row from the batch, and
+carries each dialogue's keys and values over to its next turn. benchmarks/serve_decoder.py measures what that saves.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+from transformers import DynamicCache, DynamicLayer
+
+from pair_agent.errors import PairError
+from pair_agent.rl.ppo import chosen, sample
+
+_SPARE_TOKENS = 32
+
+
+class Turn(NamedTuple):
+    start: int
+    """Where the reply begins among the dialogue's tokens."""
+    log_probs: list[float]
+    """The log-probability with which each of its tokens was drawn."""
+    state: Tensor
+    """The model's last hidden state before the reply, (hidden,), which PPO's critic reads."""
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + len(self.log_probs))
+
+
+@dataclass
+class Transcript:
+    """A dialogue as the model saw it."""
+
+    ids: list[int]
+    turns: list[Turn] = field(default_factory=list)
+    past: Tensor | None = None
+    """The keys and values of the first tokens, (tokens, 2 x layers, heads, size). Only the rest is read."""
+
+    @property
+    def reply(self) -> list[int]:
+        return self.ids[self.turns[-1].span]
+
+
+@torch.no_grad()
+def add_replies(
+    model: Any,
+    transcripts: Sequence[Transcript],
+    limit: int,
+    warp: Callable[[Tensor, list[Transcript]], Tensor],
+    is_finished: Callable[[Transcript], bool],
+    generator: torch.Generator,
+    copies: int = 1,
+    keeps_past: bool = True,
+) -> list[Transcript]:
+    """Append a reply of up to `limit` tokens to each transcript, and return the transcripts.
+
+    `warp` turns the logits of the unfinished rows, (rows, vocabulary), into those that are sampled from. With several
+    `copies`, each transcript is read once, and the result has that many new transcripts in its place.
+    """
+    ids, mask, cache = _batch(transcripts, model.device)
+    states: list[Tensor] = []
+    head = model.get_output_embeddings()
+    with head.register_forward_pre_hook(lambda _, given: states.append(given[0][:, -1])):
+        logits, cache = _forward(model, ids, mask, cache)
+    state = states.pop().float().cpu()
+    if copies > 1:
+        sources = torch.arange(len(transcripts), device=model.device).repeat_interleave(copies)
+        cache.reorder_cache(sources)
+        logits, mask, state = logits[sources], mask[sources], state[sources.cpu()]
+        transcripts = [Transcript([*each.ids], [*each.turns]) for each in transcripts for _ in range(copies)]
+    _preallocate(cache)
+    for transcript, own_state in zip(transcripts, state, strict=True):
+        transcript.turns.append(Turn(len(transcript.ids), [], own_state.clone()))
+
+    rows = list(transcripts)
+    for length in range(1, limit + 1):
+        tokens = _draw_tokens(rows, warp(logits, rows).log_softmax(-1), generator)
+        if ended := [index for index, row in enumerate(rows) if length == limit or is_finished(row)]:
+            if keeps_past:
+                for index, past in zip(ended, _pasts(cache, mask, ended), strict=True):
+                    rows[index].past = past
+            if not (going := _remaining(len(rows), ended)):
+                break
+            kept = torch.tensor(going, device=model.device)
+            cache.reorder_cache(kept)
+            rows, tokens, mask = [rows[index] for index in going], tokens[kept], mask[kept]
+        mask = functional.pad(mask, (0, 1), value=1)
+        logits, cache = _forward(model, tokens[:, None], mask, cache)
+    return list(transcripts)
+
+
+@torch.no_grad()
+def read_past(model: Any, transcript: Transcript) -> Tensor | None:
+    """Read a transcript, and return the `past` for others that begin with it. It is None if the model keeps none."""
+    if not transcript.ids or any(type(layer) is not DynamicLayer for layer in DynamicCache(config=model.config).layers):
+        return None
+    if transcript.past is not None and len(transcript.past) == len(transcript.ids):
+        return transcript.past
+    ids, mask, cache = _batch([transcript], model.device)
+    return _pasts(_forward(model, ids, mask, cache)[1], mask, [0])[0]
+
+
+def _forward(model: Any, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
+    """Read new tokens, and return the next token's logits and the cache. The `mask` covers the cached tokens too."""
+    positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+    output = model(
+        input_ids=ids, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True, logits_to_keep=1
+    )
+    return output.logits[:, -1].float(), output.cache
+
+
+def _draw_tokens(rows: list[Transcript], log_probs: Tensor, generator: torch.Generator) -> Tensor:
+    tokens = sample(log_probs, generator)
+    drawn = chosen(log_probs, tokens)
+    if drawn.isnan().any():
+        raise PairError("The model's probabilities are not numbers. If it is being trained, lower --learning-rate.")
+    # Rounding can carry a draw past the last possible token, to one that top-k or top-p has ruled out.
+    tokens = torch.where(drawn.isinf(), log_probs.argmax(-1), tokens) if drawn.isinf().any() else tokens
+    for row, token, log_prob in zip(rows, tokens.tolist(), chosen(log_probs, tokens).tolist(), strict=True):
+        row.ids.append(token)
+        row.turns[-1].log_probs.append(log_prob)
+    return tokens
+
+
+def _remaining(count: int, ended: list[int]) -> list[int]:
+    """List the rows that have not ended, in the order that moves fewest: the last ones fill the gaps."""
+    kept, gone = count - len(ended), set(ended)
+    fillers = (row for row in range(kept, count) if row not in gone)
+    return [next(fillers) if row in gone else row for row in range(kept)]
+
+
+def _batch(transcripts: Sequence[Transcript], device: torch.device) -> tuple[Tensor, Tensor, DynamicCache | None]:
+    """Return the unread tokens, a mask over the past and those, and the past. Each part is padded on the left."""
+
+    def padded(rows: list[Tensor]) -> Tensor:
+        return pad_sequence(rows, batch_first=True, padding_side="left").to(device)
+
+    def mask_of(rows: list[Tensor]) -> Tensor:
+        return padded([torch.ones(len(row), dtype=torch.long) for row in rows])
+
+    pasts = [row.past for row in transcripts if row.past is not None]
+    unread = [torch.tensor(row.ids[0 if row.past is None else len(row.past) :]) for row in transcripts]
+    for row in transcripts:
+        row.past = None
+    if not pasts:
+        return padded(unread), mask_of(unread), None
+    tensors = padded(pasts).permute(2, 0, 3, 1, 4)
+    cache = DynamicCache(zip(tensors[0::2], tensors[1::2], strict=True))
+    return padded(unread), torch.cat([mask_of(pasts), mask_of(unread)], 1), cache
+
+
+def _pasts(cache: Any, mask: Tensor, rows: list[int]) -> Sequence[Tensor | None]:
+    """Cut some rows' keys and values out of the cache, without their padding.
+
+    Sliding windows and recurrent layers cannot be cut and joined so. Such a model reads the dialogue anew each turn.
+    """
+    is_plain = all(type(layer) in (DynamicLayer, PreallocatedKVLayer) for layer in cache.layers)
+    tensors = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)] if is_plain else []
+    if len({tensor.shape for tensor in tensors}) != 1:
+        return [None] * len(rows)
+    index = torch.tensor(rows, device=mask.device)
+    stacked = torch.stack([tensor[index] for tensor in tensors], 1).permute(0, 3, 1, 2, 4)
+    return stacked[mask[index].bool()].split(mask[index].sum(1).tolist())
+
+
+def _preallocate(cache: Any) -> None:
+    cache.layers = [PreallocatedKVLayer(layer) if type(layer) is DynamicLayer else layer for layer in cache.layers]
+
+
+class PreallocatedKVLayer(DynamicLayer):
+    """A layer's keys and values, which grow in place. Those of transformers are copied whole at each token."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.lazy_initialization(layer.keys, layer.values)
+        self._buffers = [layer.keys, layer.values]
+        self.keys, self.values = self._buffers
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        start = self.get_seq_length()
+        rows, _, count, _ = key_states.shape
+        if start + count > self._buffers[0].shape[2]:
+            self._buffers = [functional.pad(x, (0, 0, 0, count + _SPARE_TOKENS)) for x in self._expose(rows, start)]
+        for buffer, states in zip(self._buffers, (key_states, value_states), strict=True):
+            buffer[:rows, :, start : start + count] = states
+        return self._expose(rows, start + count)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        """Copy only the rows that change their place."""
+        length, rows = self.get_seq_length(), len(beam_idx)
+        moved = (beam_idx != torch.arange(rows, device=beam_idx.device)).nonzero()[:, 0]
+        for buffer in self._buffers:
+            buffer[moved, :, :length] = buffer[beam_idx[moved], :, :length]
+        self._expose(rows, length)
+
+    def _expose(self, rows: int, length: int) -> tuple[Tensor, Tensor]:
+        """Make `keys` and `values` views of the part of the buffers that is in use."""
+        keys, values = (buffer[:rows, :, :length] for buffer in self._buffers)
+        self.keys, self.values = keys, values
+        return keys, values
