@@ -80,6 +80,8 @@ def find_request(value: Any, depth: int = 0) -> Record | None:
     if isinstance(prompt, str):
         return value | {"messages": prompt}
     question = filled(value, _QUESTIONS)
+    if question is None and any(value[key] == [] for key in names.find(value, (*names.MESSAGES, "input"))):
+        return value | {"messages": []}  # the agent speaks first
     return value | {"messages": [{"role": "user", "content": question}]} if isinstance(question, str) else None
 
 

@@ -130,7 +130,7 @@ class CallJoiner:
             self._conversations[logged.trace] = logged.conversation
         if logged.trace and logged.outcome is not None and logged.kind != "model":
             self._outcomes[logged.trace] = logged.outcome
-        if not logged.history:
+        if not logged.history and not logged.replies:
             if logged.kind == "model":
                 self._report.ignore(where, "the model call was logged without its messages")
             else:
@@ -164,7 +164,7 @@ class CallJoiner:
             model=logged.model and sys.intern(logged.model),
             choice=choice,
             system=_hash(_system_prompt(history)),
-            request=hashes[len(history) - 1],
+            request=hashes[len(history) - 1] if history else 0,
             characters=user_characters(history),
             length=len(messages),
             reply_length=len(reply),
@@ -232,6 +232,7 @@ class CallJoiner:
                 if scope and scope in parents:
                     self._pair(parents[scope], own, are_related=True)
             strangers = [call for call in waiting if call.parent is None]
+            strangers.sort(key=lambda call: not call.reply)  # a failed call must not take its retry's parent
             ways = len({call.request for call in waiting})
             self._pair(by_reply[prefix], strangers, not is_greeting(by_reply[prefix][0].characters, ways))
 
@@ -265,7 +266,7 @@ class CallJoiner:
     def _link_trimmed_histories(self) -> None:
         """Link by the last reply alone, where a client dropped or changed older messages."""
         orphans = self._orphans()
-        wanted = {call.last_reply for call in orphans}
+        wanted = {call.last_reply for call in orphans} - {0}
         by_reply = _grouped((call for call in self._calls if call.reply in wanted), lambda call: call.reply)
         in_conversation = _grouped((c for same in by_reply.values() for c in same), lambda c: (c.conversation, c.reply))
         for child in orphans:
@@ -291,7 +292,7 @@ class CallJoiner:
 
     def _link_rewritten_replies(self) -> None:
         """Link to the only unanswered call at a request, where the client changed its reply before showing it."""
-        unanswered = _grouped((c for c in self._calls if c.reply and not c.children), lambda call: call.request)
+        unanswered = _grouped((c for c in self._calls if c.reply_length and not c.children), lambda call: call.request)
         own = _grouped((c for same in unanswered.values() for c in same), lambda call: (call.scope, call.request))
         for child in self._orphans():
             parents = own.get((child.scope, child.before_last_action)) if child.scope else None
@@ -379,6 +380,8 @@ class CallJoiner:
             for call in path:
                 del messages[len(messages) - (call.replaces if call.parent else 0) :]
                 messages += segments[call][2]
+            if path[-1].reply_length == 1 and not messages[-1].text:  # an empty reply, which nobody answered
+                messages.pop()
             where = segments[own[0]][0]
             try:
                 check_dialogue(len(messages))
@@ -485,7 +488,7 @@ def _last_action(messages: list[Message]) -> int:
 
 
 def _system_prompt(messages: Sequence[Message]) -> str:
-    return messages[0].content if messages[0].role == "system" else ""
+    return messages[0].content if messages and messages[0].role == "system" else ""
 
 
 def _hash(text: str) -> int:

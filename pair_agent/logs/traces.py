@@ -47,7 +47,7 @@ _EXPANDED = frozenset([*_CHILDREN, "attributes", "resourceSpans", "resourceLogs"
 
 
 class LoggedCall(NamedTuple):
-    """This is what one record says of a call. Its `history` is empty if it holds no conversation."""
+    """This is what one record says of a call. It has no `history` and no `replies` if it holds no conversation."""
 
     kind: Kind
     conversation: str
@@ -156,8 +156,9 @@ class CallReader:
             return self._read_span(_nested(record), keys)
         fields = self._sides(record, keys)
         body = find_request(record[fields[0]]) if fields[0] else None
-        if body is None and keys.question == fields[0] and isinstance(record[fields[0]], str):
-            body = {"messages": []}  # the history beside it is still empty
+        is_empty_list = any(record[key] in ([], "[]") for key in keys.requests if isinstance(record[key], list | str))
+        if body is None and is_empty_list and fields[0] in ("", keys.question):
+            body = {"messages": []}  # the history is still empty
         if body is None:
             return None
         response = record[fields[1]]
@@ -212,7 +213,7 @@ class CallReader:
         if keys.question and isinstance(question := parse_cell(record.get(keys.question)), str):
             asked = reader.text("user", question)
             history += asked if not history or history[-1].role == "agent" else []
-        if history and history[0].role != "system":
+        if not history or history[0].role != "system":
             history = read_system(_setting(record, body, (*names.SYSTEM, "instructions")), reader) + history
         return history
 
@@ -248,7 +249,7 @@ class CallReader:
 
     def _reply(self, history: list[Message], raw: Reply) -> tuple[list[Message], list[Message]]:
         """Read one answer. A graph returns its whole state, which is then a fuller history and the answer."""
-        reply = [message for message in self._reader.dialogue(raw) if message.text or message.role != "agent"]
+        reply = self._reader.dialogue(raw)
         if history and history[-1].role != "agent" and history[-1] in reply:
             end = len(reply) - reply[::-1].index(history[-1])
             system = [message for message in history[:1] if message.role == "system" != reply[0].role]
@@ -339,7 +340,10 @@ def _nested(span: Record) -> Record:
 
 
 def _at_path(record: Record, path: str) -> Any:
-    return record[path] if path in record else at(record, *path.split("."))
+    if path in record:
+        return record[path]
+    steps = path.split(".")
+    return at(record, *steps) if names.find(record, steps[:1]) else None
 
 
 def _declared_kind(span: Record) -> str:

@@ -45,6 +45,11 @@ def test_a_retry_and_a_failed_call_add_nothing(fields, load):
     assert actions(load([records[0], records[0], failed, records[1], records[1]])) == [(["b", "d"], None)]
 
 
+@IDS
+def test_an_empty_reply_counts_only_where_the_conversation_went_on_from_it(fields, load):
+    assert actions(load(calls(ASK, "", "c", "d", "e", "<think>So", **fields))) == [(["", "d"], None)]
+
+
 def test_the_outcome_goes_to_the_branch_that_the_user_stayed_on(load):
     records = [*calls(ASK, "b", "c", "d", "e", "f"), call(ASK, "b", "edited", "g")]
     logs = load([record | {"session_id": "s", "reward": 1} for record in timed(records)][::-1])
@@ -140,3 +145,13 @@ def test_a_dialogue_that_extends_another_shares_its_split(load):
 def test_whole_dialogues_that_share_a_greeting_stay_apart(load):
     logs = load([chat("Hi", "Hello"), chat("Hi", "Hello", "a", "b"), chat("Hi", "Hello", "c", "d")])
     assert len(set(logs.clusters)) == 3
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda history: {"request": {"messages": history}}, lambda history: {"messages": history}]
+)
+def test_the_agent_may_speak_first(wrap, load):
+    history = chat("", "Welcome", ASK)["messages"][1:]
+    assert actions(load([wrap([]) | {"response": "Welcome"}, wrap(history) | {"response": "b"}])) == [
+        (["Welcome", "b"], None)
+    ]
