@@ -1,6 +1,7 @@
 """Our sampling loop against `generate` of transformers, in CPU seconds: python -m benchmarks.serve_decoder
 
-Each draws 8 replies to the demo's prompt, of up to 40 tokens.
+Each draws 8 replies to the demo's prompt, of up to 40 tokens. Then a small model of random weights plays 128 dialogues
+of 8 turns, as PPO does, with our key-value cache and with the library's.
 """
 
 import time
@@ -10,6 +11,7 @@ from unittest.mock import patch
 
 import torch
 import typer
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from pair_agent.agent import decoder
 from pair_agent.agent.config import DEMO_LLM
@@ -17,6 +19,19 @@ from pair_agent.agent.local import LocalGenerator
 from pair_agent.ui import desk
 
 SAMPLES, TOKENS = 8, 40
+
+
+def rollout_seconds() -> float:
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 3, "num_attention_heads": 4}
+    model, generator = LlamaForCausalLM(LlamaConfig(vocab_size=1000, **sizes)).eval(), torch.Generator().manual_seed(0)
+    transcripts = [decoder.Transcript(list(range(20))) for _ in range(128)]
+    start = time.process_time()
+    for _ in range(8):
+        decoder.add_replies(model, transcripts, 48, lambda logits, _: logits, lambda row: row.ids[-1] < 50, generator)
+        for transcript in transcripts:
+            transcript.ids += range(12)
+    return time.process_time() - start
 
 
 def main(llm: str = DEMO_LLM, repeats: int = 3) -> None:
@@ -31,10 +46,6 @@ def main(llm: str = DEMO_LLM, repeats: int = 3) -> None:
     def ours(seed: int) -> None:
         generator.generate(messages, SAMPLES, max_tokens=TOKENS, seed=seed)
 
-    def with_the_librarys_cache(seed: int) -> None:
-        with patch.object(decoder, "_preallocate"):
-            ours(seed)
-
     def plain(seed: int) -> None:
         torch.manual_seed(seed)
         model.generate(**inputs, num_return_sequences=SAMPLES, **sampling)
@@ -48,7 +59,6 @@ def main(llm: str = DEMO_LLM, repeats: int = 3) -> None:
 
     ways: dict[str, Callable[[int], None]] = {
         "Ours": ours,
-        "Ours, with the library's growing cache": with_the_librarys_cache,
         "generate, after reading the prompt once": prefilled,
         "generate": plain,
     }
@@ -60,6 +70,9 @@ def main(llm: str = DEMO_LLM, repeats: int = 3) -> None:
             draw(seed)
             times.append(time.process_time() - start)
         print(f"{name}: {median(times):.2f}", flush=True)
+    print(f"Rollouts with our cache: {rollout_seconds():.2f}")
+    with patch.object(decoder, "_preallocate"):
+        print(f"Rollouts with the library's: {rollout_seconds():.2f}")
 
 
 if __name__ == "__main__":

@@ -174,7 +174,10 @@ def _preallocate(cache: Any) -> None:
 
 
 class PreallocatedKVLayer(DynamicLayer):
-    """A layer's keys and values, which grow in place. Those of transformers are copied whole at each token."""
+    """A layer's keys and values, which grow in place.
+
+    Those of transformers are copied whole at each token, with which PPO's large batches take half as long again.
+    """
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
