@@ -63,6 +63,7 @@ def main() -> None:
             trust = train(logs[: args.dialogues], model, TrainConfig(seed=seed, **settings)).trust
             report = evaluate(model, logs)
         row = {"case": args.case, "seed": seed, "outcome_signal": report.outcome_signal, "trust": trust}
+        row |= {"recommendation": report.recommendation, "kinds": len(report.failures.kinds) if report.failures else 0}
         row |= asdict(report.figures.beyond_prefix["pair"]) | {"closing_leak": report.diagnoses["closing_leak"].found}
         print(json.dumps(row), flush=True)
 

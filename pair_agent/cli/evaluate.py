@@ -13,7 +13,7 @@ from pair_agent.evaluate.config import AbConfig, EvalConfig, LabelConfig, Review
 Model = Annotated[str, typer.Argument(help="A folder that `pair train` wrote, or a Hub name.")]
 
 
-@with_config("ratings", "max_dialogues", "keep_seen_groups", "device", "overwrite", *LOG_SETTINGS)
+@with_config("by", "ratings", "max_dialogues", "keep_seen_groups", "device", "overwrite", *LOG_SETTINGS)
 def eval(
     model: Model,
     logs: Sources,

@@ -46,12 +46,10 @@ def train(
     summary, read, resolved = train_with(processes, logs, output, config)
     if processes.is_main_process:
         typer.echo(summary.describe())
+        typer.echo(f"Saved the model in {output}. For the full report, run: pair eval {output} LOGS -o REPORT")
         # Without cached vectors, a CPU would take longer to judge the model than it took to train it.
         if not resolved.needs_tokens or (processes.device.type != "cpu" and not config.max_minutes):
-            typer.echo(f"\nOn the test split: {short_report(output, read, config)}\n")
-        else:
-            typer.echo(f"For the verdict on the test split, run: pair eval {output} LOGS -o REPORT")
-        typer.echo(f"Saved the model in {output}. Next: pair rerank {output} IN.jsonl -o OUT.jsonl")
+            typer.echo(f"\n{short_report(output, read, config)}")
 
 
 def rerank(

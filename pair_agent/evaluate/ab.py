@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -30,6 +30,7 @@ from pair_agent.evaluate.stats import (
     Conversation,
     Estimate,
     compare,
+    outcome_style,
     still_needed,
 )
 from pair_agent.logs.corpus import digest
@@ -42,6 +43,7 @@ from pair_agent.rerank.reranker import Reranker
 from pair_agent.runs import FolderKind, OutputFolder
 
 AB_TEST = FolderKind("an A/B test", "ab.json", ("ab.html", "ab.settings.yaml"), shares_folder=True)
+_WITH_AND_WITHOUT = ("With PAIR", "without it")
 _LONGEST_CURVE = 32
 _EPISODES_AT_ONCE, _REQUESTS_AT_ONCE = 250, 8
 _SEEDS_PER_RUN = 100_003
@@ -50,15 +52,17 @@ _SEEDS_PER_RUN = 100_003
 @dataclass(frozen=True)
 class Comparison:
     verdict: str
+    conclusion: str
     still_needed: int | None
     """This counts pairs of episodes, or recorded conversations. It is 0 if the test is decided, and None if unknown."""
     notes: list[str]
     arms: list[ArmFigures]
     """These are A, B, and any that are played for reference."""
     success_by_n: dict[str, dict[int, Estimate]] = field(default_factory=dict)
+    _outcome_style: str = ".0%"
 
     def describe(self) -> str:
-        lines = [self.verdict]
+        lines = [self.verdict, self.conclusion]
         for arm in self.arms:
             lines += ["", f"{arm.name}: {arm.conversations:,} conversations"]
             for name, figure in arm.figures.items():
@@ -95,13 +99,15 @@ def _recorded(store: Path, config: AbConfig) -> Comparison:
             outside += 1
     if not all(arms.values()):
         raise PairError(f"{store} does not hold two arms to compare. Record some with `pair serve --holdout 0.1`.")
-    results = compare([Arm("A, held out", arms["held_out"]), Arm("B, reranked", arms["reranked"])], paired=False)
-    notes = ["Fix the sample size first. Looking again and again until an interval leaves out 0 finds false gains."]
+    notes = ["Decide first how many conversations to wait for. Stopping at the first good result finds false gains."]
     if outside:
         notes.append(f"{outside:,} conversations began while there was only one arm, and are left out.")
-    if (known := results[1].less_a.get("outcome_known")) and (known.low > 0 or known.high < 0):
-        notes.append("The arms differ in how often an outcome was posted, which can bias their success.")
-    return _concluded(results, sum(map(len, arms.values())), "conversations", notes, config)
+    labelled = [Arm("A, held out", arms["held_out"]), Arm("B, reranked", arms["reranked"])]
+    result = _concluded(labelled, False, _WITH_AND_WITHOUT, notes, config)
+    known = result.arms[1].less_a.get("outcome_known")
+    if known and (known.low > 0 or known.high < 0):
+        result.notes.append("The two sides differ in how often an outcome was posted, which can bias their success.")
+    return result
 
 
 def _played(model: str | Path | None, config: AbConfig) -> Comparison:
@@ -143,9 +149,13 @@ def _played(model: str | Path | None, config: AbConfig) -> Comparison:
         curves[name] = {n: point.figures[SUCCESS] for n, point in zip(sizes, points, strict=True)}
     notes = ["This is a simulation. What holds here need not hold with real users."]
     if "PAIR" in curves:
-        notes.append("Success by N: " + ", ".join(f"{n}: {x.value:.3f}" for n, x in curves["PAIR"].items()) + ".")
-    arms = compare([arm_a, arm_b, *references], paired=True)
-    return _concluded(arms, config.episodes, "episodes for each agent", notes, config, curves)
+        rates = ", ".join(f"{success.value:.2f} with {n}" for n, success in curves["PAIR"].items())
+        notes.append(f"By the number of replies to choose from, success is {rates}.")
+    labels = _WITH_AND_WITHOUT
+    if agent_a is not agent_b or chooser_a:
+        with_b = agent_b.name + " and PAIR" * bool(model)
+        labels = (f"With {with_b}", f"with {agent_a.name}" + " and the baseline PAIR" * bool(chooser_a))
+    return replace(_concluded([arm_a, arm_b, *references], True, labels, notes, config), success_by_n=curves)
 
 
 def _choosers(reranker: Reranker, env: Environment, config: AbConfig) -> dict[str, Chooser]:
@@ -184,25 +194,39 @@ def _play_arm(
 
 
 def _concluded(
-    arms: list[ArmFigures],
-    sample: int,
-    unit: str,
-    notes: list[str],
-    config: AbConfig,
-    curves: dict[str, dict[int, Estimate]] | None = None,
+    arms: list[Arm], paired: bool, labels: tuple[str, str], notes: list[str], config: AbConfig
 ) -> Comparison:
-    gain = arms[1].less_a[SUCCESS]
-    needed, change = still_needed(gain, sample, config.smallest_gain), f"success changes by {gain.text('+.3f')}"
+    """Put the result in everyday words. The `labels` name B and A, as in "With PAIR" and "without it"."""
+    figures = compare(arms, paired)
+    outcomes = np.array([each.outcome for arm in arms for each in arm.conversations], float)
+    style = outcome_style(outcomes)
+    a, b = (Estimate(arm.figures[SUCCESS].value).text(style) for arm in figures[:2])
+    gain = figures[1].less_a[SUCCESS]
+    sample, unit = (config.episodes, "episodes for each agent") if paired else (len(outcomes), "conversations")
+    needed = still_needed(gain, sample, config.smallest_gain)
+
+    def size(value: float, sign: str = "") -> str:
+        return (
+            f"{100 * value:{sign}.{0 if abs(value) >= 0.02 else 1}f} points"
+            if style.endswith("%")
+            else f"{value:{sign}.2f}"
+        )
+
+    verdict = f"{labels[0]}, {b} succeed; {labels[1]}, {a}."
+    if not np.isin(outcomes[np.isfinite(outcomes)], (0, 1)).all():
+        verdict = f"{labels[0]}, the mean outcome is {b}; {labels[1]}, {a}."
+    span = f"The true difference is probably between {size(gain.low, '+')} and {size(gain.high, '+')}."
     if math.isnan(gain.low):
-        verdict = f"Too early to tell: each arm needs at least {FEWEST_CLUSTERS} conversations with an outcome."
+        verdict = "Too early to tell."
+        conclusion = f"Each side needs at least {FEWEST_CLUSTERS} conversations with an outcome."
     elif gain.low > 0 or gain.high < 0:
-        verdict = f"B does {'better' if gain.low > 0 else 'worse'} than A: {change}."
+        conclusion = f"That is a {'gain' if gain.low > 0 else 'loss'}, and more than luck would explain. {span}"
     elif needed:
-        size = max(abs(gain.value), config.smallest_gain)
-        verdict = f"Undecided: {change}. To find a difference of {size:.3f}, it takes about {needed:,} more {unit}."
+        wanted = size(max(abs(gain.value), config.smallest_gain))
+        conclusion = f"That could be luck. {span} To find one of {wanted} takes about {needed:,} more {unit}."
     else:
-        verdict = f"No difference: {change}, and one of {config.smallest_gain:g} would probably have shown."
-    return Comparison(verdict, needed, notes, arms, curves or {})
+        conclusion = f"That is no real difference: one of {size(config.smallest_gain)} would probably have shown."
+    return Comparison(verdict, conclusion, needed, notes, figures, _outcome_style=style)
 
 
 class Sampler(Protocol):

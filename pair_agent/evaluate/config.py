@@ -23,7 +23,7 @@ Pick = Literal["uncertain", "at-odds", "random"]
 JUDGE_KEY_VARIABLE = "PAIR_JUDGE_KEY"
 
 
-class EvalConfig(LogOptions):
+class SampleConfig(LogOptions):
     model_config = ConfigDict(title="Evaluation")
 
     ratings: list[Path] = Field(default_factory=list)
@@ -46,7 +46,14 @@ class EvalConfig(LogOptions):
     """Replace an earlier output."""
 
 
-class ReviewConfig(EvalConfig):
+class EvalConfig(SampleConfig):
+    model_config = ConfigDict(title="Evaluation")
+
+    by: list[str] = Field(default_factory=list)
+    """A field of the logs, such as prompt_version, by which to break outcomes down. Repeat the flag for several."""
+
+
+class ReviewConfig(SampleConfig):
     model_config = ConfigDict(title="Review")
 
     pick: Pick = "at-odds"

@@ -12,7 +12,7 @@ import numpy as np
 from pair_agent.config import flag
 from pair_agent.dialogue import Dialogue
 from pair_agent.errors import PairError
-from pair_agent.evaluate.config import EvalConfig
+from pair_agent.evaluate.config import SampleConfig
 from pair_agent.logs.corpus import Logs
 from pair_agent.logs.load import load_logs
 from pair_agent.logs.options import DEFAULTS
@@ -43,7 +43,7 @@ class HeldOut:
     """These may have been trained on, by a model that kept no record."""
 
     @classmethod
-    def of(cls, logs: Logs, model: Path, config: EvalConfig) -> "HeldOut":
+    def of(cls, logs: Logs, model: Path, config: SampleConfig) -> "HeldOut":
         seen = Seen.load(model)
         trained_on = seen.dialogues(logs)
         excluded = trained_on
@@ -53,7 +53,7 @@ class HeldOut:
         return cls(~excluded & ~unrecorded, trained_on, excluded & ~trained_on, unrecorded)
 
 
-def load_logs_for(model: Path, sources: Any, config: EvalConfig) -> Logs:
+def load_logs_for(model: Path, sources: Any, config: SampleConfig, quiet: bool = False) -> Logs:
     """Read logs as the model's were read, except where `config` says otherwise."""
     if isinstance(sources, Logs):
         return sources
@@ -73,7 +73,7 @@ def load_logs_for(model: Path, sources: Any, config: EvalConfig) -> Logs:
         inherited.pop("outcome_id_field", None)
         inherited.pop("outcome_where", None)
     flags = ", ".join(map(flag, inherited))
-    if inherited:
+    if inherited and not quiet:
         say(f"Reading with the model's {flags}.")
     try:
         logs = load_logs(sources, type(config)(**dict(config) | inherited))
@@ -85,7 +85,7 @@ def load_logs_for(model: Path, sources: Any, config: EvalConfig) -> Logs:
         raise
     if lacks_outcome_file and np.isnan(logs.outcomes).all() and not logs.from_triples:
         raise _ask_for_outcome_file(trained_with)
-    for note in logs.notes:
+    for note in [] if quiet else logs.notes:
         say(note)
     return logs
 

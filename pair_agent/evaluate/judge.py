@@ -148,7 +148,7 @@ class Judge:
             rubric=self.rubric_hash,
             dialogue=dialogue.id,
             key=dialogue_key(dialogue),
-            judged_outcome={"success": 1, "failure": 0}.get(verdict.outcome),
+            judged_outcome=None if verdict.outcome == "unclear" else 1 if verdict.outcome == "success" else 0,
             reason=verdict.reason,
             turns=[TurnLabel(id=ids[each.turn - 1], **each.model_dump()) for each in verdict.turns],
         )

@@ -20,14 +20,6 @@ MARGIN = 0.01
 _CALIBRATION_BINS = 8
 _MOST_RIVALS = 500
 
-TITLES = {
-    "pair": "PAIR",
-    "shuffled_prefixes": "PAIR, prefixes shuffled",
-    "prefix_blind": "Prefix-blind model",
-    "reply_length": "Reply length",
-    "prefix_only": "V(prefix) alone",
-}
-
 
 @dataclass(frozen=True)
 class Errors:

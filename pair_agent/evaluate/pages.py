@@ -10,13 +10,15 @@ import jinja2
 import matplotlib
 import numpy as np
 import orjson
+from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from pair_agent.config import Config
-from pair_agent.evaluate.examples import Examples, Story
-from pair_agent.evaluate.metrics import TITLES, CalibrationBin
+from pair_agent.evaluate.examples import Examples, ShownDialogue
+from pair_agent.evaluate.metrics import CalibrationBin
+from pair_agent.evaluate.recommendation import RIVALS
 from pair_agent.evaluate.stats import Estimate
 from pair_agent.runs import OutputFolder
 
@@ -33,9 +35,13 @@ def write_page(output: OutputFolder, result: Any, config: Config, **context: Any
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    plots = {plot.__name__: plot for plot in (scorers, calibration, scores, values, curves)}
+    templates.filters["with_code"] = _with_code
+    plots = {plot.__name__: plot for plot in (calibration, scores, values, curves)}
     html = templates.get_template(f"{name}.html").render(
-        result=result, plots=SimpleNamespace(**plots), titles=TITLES, **context
+        result=result,
+        plots=SimpleNamespace(**plots),
+        titles={"pair": "PAIR", "prefix_only": "The conversation so far alone"} | RIVALS,
+        **context,
     )
     fields = {key: value for key, value in vars(result).items() if not key.startswith("_")}
     options = orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
@@ -45,23 +51,18 @@ def write_page(output: OutputFolder, result: Any, config: Config, **context: Any
         config.save(draft / f"{name}.settings.yaml")
 
 
-def scorers(estimates: Mapping[str, Estimate], label: str, chance: float) -> str:
-    figure, axes = _canvas()
-    for place, (name, each) in enumerate(estimates.items()):
-        colour = _BLUE if name == "pair" else _GREY
-        axes.plot([each.low, each.high], [place, place], each.value, place, "o", color=colour, linewidth=2)
-    axes.axvline(chance, color="black", linewidth=0.8, linestyle=":")
-    axes.set_yticks(range(len(estimates)), [TITLES[name] for name in estimates])
-    axes.set(xlabel=label, ylim=(len(estimates) - 0.5, -0.5))
-    return _data_url(figure)
+def _with_code(text: str) -> Markup:
+    """Show what stands between backticks as code."""
+    parts = text.split("`")
+    return Markup().join(Markup("<code>%s</code>") % part if index % 2 else part for index, part in enumerate(parts))
 
 
 def calibration(bins: Sequence[CalibrationBin]) -> str:
     figure, axes = _canvas()
     predicted = [each.predicted for each in bins]
-    axes.plot(predicted, predicted, color="black", linewidth=0.8, linestyle=":", label="Calibrated")
+    axes.plot(predicted, predicted, color="black", linewidth=0.8, linestyle=":", label="Exactly right")
     _band(axes, predicted, [each.observed for each in bins], "PAIR", _BLUE)
-    axes.set(xlabel="Predicted advantage", ylabel="Outcome less V(prefix)")
+    axes.set(xlabel="Predicted change in the outcome", ylabel="Real change")
     axes.legend(frameon=False)
     return _data_url(figure)
 
@@ -69,33 +70,32 @@ def calibration(bins: Sequence[CalibrationBin]) -> str:
 def scores(examples: Examples) -> str:
     figure, axes = _canvas()
     edges = np.histogram_bin_edges(np.quantile(examples.other_scores, [0.02, 1]), 40).tolist()
-    axes.hist(examples.other_scores, edges, density=True, color=_GREY, alpha=0.6, label="From other dialogues")
+    axes.hist(examples.other_scores, edges, density=True, color=_GREY, alpha=0.6, label="From other conversations")
     axes.hist(examples.logged_scores, edges, density=True, color=_BLUE, histtype="step", label="Logged reply")
     axes.set(xlabel="Score", yticks=[])
     axes.legend(frameon=False)
     return _data_url(figure)
 
 
-def values(story: Story) -> str:
-    figure, axes = _canvas(3.6)
-    turns = np.arange(1, len(story.values) + 1)
-    axes.plot(turns, story.values, marker="o", color=_BLUE)
-    axes.plot([turns[-1], turns[-1] + 1], np.array([story.values[-1], story.outcome]), ":s", color=_GREY, markevery=[1])
-    if story.lost_at:
-        axes.axvspan(story.lost_at, story.lost_at + 1, color=_ORANGE, alpha=0.2, linewidth=0)
+def values(dialogue: ShownDialogue) -> str:
+    figure, axes = _canvas(3.6, 2.2)
+    turns = np.arange(1, len(dialogue.values) + 1)
+    axes.plot(turns, dialogue.values, marker="o", color=_BLUE)
+    ending = np.array([dialogue.values[-1], dialogue.outcome])
+    axes.plot([turns[-1], turns[-1] + 1], ending, ":s", color=_GREY, markevery=[1])
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set(xlabel="Before agent turn; then the outcome", ylabel="V(prefix)")
+    axes.set(xlabel="Agent turn, then the outcome", ylabel="Expected outcome")
     return _data_url(figure)
 
 
 def curves(by_chooser: Mapping[str, Mapping[int, Estimate]]) -> str:
-    figure, axes = _canvas(6.5, 3.4)
+    figure, axes = _canvas(4.4, 3)
     for (name, curve), colour in zip(by_chooser.items(), (_BLUE, _GREY, _ORANGE), strict=False):
         _band(axes, list(curve), list(curve.values()), name, colour)
     axes.set_xscale("log")
     axes.set_xticks(list(curve), list(map(str, curve)))
     axes.minorticks_off()
-    axes.set(xlabel="Candidates, N", ylabel="True success")
+    axes.set(xlabel="Replies to choose from, N", ylabel="Success")
     axes.legend(frameon=False)
     return _data_url(figure)
 
@@ -105,7 +105,7 @@ def _band(axes: Axes, x: Sequence[float], estimates: Sequence[Estimate], label: 
     axes.fill_between(x, [e.low for e in estimates], [e.high for e in estimates], color=colour, alpha=0.2, linewidth=0)
 
 
-def _canvas(width: float = 5, height: float = 2.6) -> tuple[Figure, Axes]:
+def _canvas(width: float = 4.4, height: float = 2.6) -> tuple[Figure, Axes]:
     figure = Figure((width, height), layout="constrained")
     axes = figure.subplots()
     axes.spines[["top", "right"]].set_visible(False)

@@ -1,37 +1,41 @@
-"""`pair eval`: whether a model works on these logs."""
+"""`pair eval`: whether to use a model on these logs, and why their conversations fail."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pair_agent.errors import PairError
 from pair_agent.evaluate.config import EvalConfig
-from pair_agent.evaluate.diagnoses import Diagnosis, diagnose
-from pair_agent.evaluate.examples import Examples, choose_examples
+from pair_agent.evaluate.diagnoses import Diagnosis, NearMissResult, diagnose
+from pair_agent.evaluate.examples import Examples, ShownDialogue, choose_dialogues, choose_examples
+from pair_agent.evaluate.failures import Failures, Slice, break_down, credit_of, find_failures
 from pair_agent.evaluate.held_out import HeldOut, load_logs_for
-from pair_agent.evaluate.metrics import LEVEL, TITLES, Figures, measure, ratings_of
+from pair_agent.evaluate.metrics import Figures, measure, ratings_of
+from pair_agent.evaluate.recommendation import HEADLINES, Decision, Evidence, Recommendation, decide
 from pair_agent.evaluate.sample import Sample
 from pair_agent.evaluate.scoring import score_turns
-from pair_agent.evaluate.stats import FEWEST_CLUSTERS
+from pair_agent.evaluate.stats import outcome_style
+from pair_agent.files import is_stream
 from pair_agent.logs.corpus import Logs
+from pair_agent.logs.values import printable
 from pair_agent.progress import say
 from pair_agent.rerank.reranker import Reranker
 from pair_agent.reward.config import TrainConfig
-from pair_agent.reward.ratings import ModelRating, judges_of, read_ratings, with_judged_outcomes
+from pair_agent.reward.ratings import ModelRating, Rating, judges_of, read_ratings, with_judged_outcomes
 from pair_agent.runs import FolderKind, OutputFolder
 
-_TRAINED_ON_DIALOGUES = 200
-"""How many are scored, to see overfitting."""
 REPORT = FolderKind("a report", "report.json", ("report.html", "report.settings.yaml"), shares_folder=True)
-CAVEAT = "Logs show association. Only an A/B test shows that reranking gains anything: see `pair ab`."
-_MOSTLY = 0.75
+_TRAINED_ON_DIALOGUES = 200
+"""So many are scored, to see overfitting."""
 
 
 @dataclass(frozen=True)
 class Counts:
-    """Of dialogues."""
+    """These count dialogues."""
 
     read: int
     held_out: int
@@ -41,8 +45,8 @@ class Counts:
     unrecorded: int
 
     def describe(self) -> str:
-        text = f"Of {self.read:,} dialogues, {self.held_out:,} are new to the model"
-        text += f", and a sample of {self.scored:,} was scored." if self.scored < self.held_out else "."
+        text = f"Of {self.read:,} conversations, {self.held_out:,} are new to the model"
+        text += f", and it was judged on {self.scored:,} of those." if self.scored < self.held_out else "."
         reasons = {
             "that it was trained or validated on": self.trained_on,
             "that share a group or an id with those (--keep-seen-groups counts them)": self.related,
@@ -52,73 +56,9 @@ class Counts:
         return f"{text} Left out: {'; '.join(left_out)}." if left_out else text
 
 
-def verdict(figures: Figures, from_triples: bool) -> tuple[str, list[str]]:
-    """A headline, and the findings behind it."""
-    if not figures.turns:
-        return "Nothing could be checked: no dialogue is new to the model.", ["Evaluate it on newer logs."]
-    headline, reason = _outcomes(figures, from_triples)
-    findings = [reason]
-    if figures.selection:
-        findings.append(
-            f"The logged reply scores highest among ten {figures.selection['pair'].text('.0%')} of the time. With "
-            f"shuffled prefixes it is {figures.selection['shuffled_prefixes'].value:.0%}, and chance is 10%."
-        )
-    if figures.agreement and figures.rivalled_prefixes:
-        pairwise = {name: row.pairwise_within_prefix for name, row in figures.agreement.items()}
-        own, best = pairwise.pop("pair"), max(pairwise, key=lambda name: pairwise[name].value)
-        findings.append(
-            f"Of two rated replies to one prefix, the better scores higher {own.text('.0%')} of the time. Chance is "
-            f"50%, and the best baseline reaches {pairwise[best].value:.0%} ({TITLES[best]})."
-        )
-    elif figures.agreement:
-        findings.append(
-            f"Scores and ratings have a rank correlation of {figures.agreement['pair'].spearman.text('.2f')}."
-        )
-    return headline, findings
-
-
-def _outcomes(figures: Figures, from_triples: bool) -> tuple[str, str]:
-    if from_triples:
-        return (
-            "No outcome signal can be shown: triples hold no outcomes.",
-            "Their advantages are taken as ratings. If they were built from logs, evaluate on those logs.",
-        )
-    if not figures.beyond_prefix:
-        return (
-            "No outcome signal can be shown: the held-out dialogues have no outcomes that differ.",
-            "It takes successes and failures, in dialogues that have more than a closing turn.",
-        )
-    signal = figures.beyond_prefix["pair"]
-    basis = f"{figures.open_turns:,} turns of {figures.open_clusters:,} independent dialogues or groups"
-    if figures.open_clusters < FEWEST_CLUSTERS or math.isnan(signal.low):
-        return (
-            "No outcome signal yet: there is too little held-out data to tell.",
-            f"There are {basis}. A test takes at least {FEWEST_CLUSTERS}, with replies that differ, and a weak signal "
-            "takes hundreds. Evaluate on newer logs, or train with a larger --test-share.",
-        )
-    evidence = (
-        f"Beyond the prefix, and without closing turns, PAIR's correlation with outcomes is {signal.value:.3f} "
-        f"({LEVEL:.0%} interval {signal.low:.3f} to {signal.high:.3f}), on {basis}."
-    )
-    if not figures.has_signal:
-        return (
-            "No outcome signal yet: replies do not predict held-out outcomes beyond what the prefix does.",
-            f"{evidence} Do not count on better outcomes from reranking. More logs, or `pair review`, may help.",
-        )
-    baselines = {name: other.value for name, other in figures.beyond_prefix.items() if name != "pair"}
-    if matched := [TITLES[name] for name, value in baselines.items() if value >= signal.value]:
-        evidence += f" These baselines do as well: {'; '.join(matched)}."
-    if baselines["prefix_blind"] > _MOSTLY * signal.value:
-        evidence += (
-            f" The replies' words alone reach {baselines['prefix_blind']:.3f}. Check that they cause outcomes, and do "
-            "not just report results that the logs leave out, or show which agent was answering."
-        )
-    return "Outcome signal found: replies predict held-out outcomes beyond what the prefix does.", evidence
-
-
 @dataclass(frozen=True)
 class ModelLabels:
-    """This counts the scored dialogues' outcomes and turn ratings that a language model gave."""
+    """This counts the outcomes and turn ratings that a language model gave."""
 
     judges: list[str]
     outcomes: int
@@ -131,22 +71,48 @@ class ModelLabels:
         )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Report:
-    outcome_signal: bool
+    """The fields are those of report.json. The ones that begin with an underscore are for the page alone."""
+
+    recommendation: Recommendation
     verdict: str
-    findings: list[str]
+    reason: str
+    problems: list[str]
+    next_step: str
+    more_logs: int | None
+    outcome_signal: bool
     dialogues: Counts
-    figures: Figures
-    diagnoses: dict[str, Diagnosis]
     model_labels: ModelLabels | None
+    figures: Figures
+    near_misses: dict[str, NearMissResult]
+    diagnoses: dict[str, Diagnosis]
+    _decision: Decision
+    _outcome_style: str
     _examples: Examples | None
-    """They quote the logs, so they are on the page and not in the JSON."""
+    failures: Failures | None = None
+    by: dict[str, list[Slice]] = field(default_factory=dict)
+    _dialogues: list[ShownDialogue] = field(default_factory=list)
+
+    def describe_decision(self) -> str:
+        basis = [self.dialogues.describe(), *([self.model_labels.describe()] if self.model_labels else [])]
+        return "\n".join([*map(printable, basis), self._decision.describe()])
 
     def describe(self) -> str:
-        found = [f"{each.title}. {each.evidence}" for each in self.diagnoses.values() if each.found]
-        lines = (f"- {line}" for line in (*self.findings, *found, self.dialogues.describe()))
-        return "\n".join([self.verdict, *lines, CAVEAT])
+        lines, style = [self.describe_decision()], self._outcome_style
+        word = "success" if style.endswith("%") else "mean outcome"
+        failures = self.failures or Failures(0, False, [], [])
+        for title, kinds in (("Why conversations fail:", failures.kinds), ("Failing calls:", failures.failing_calls)):
+            lines += ["", title] if kinds else []
+            for kind in kinds:
+                success = "" if math.isnan(kind.success.value) else f", {word} {kind.success.text(style)}"
+                lines.append(f"- {printable(kind._title)}: {kind.count:,} times{success}")
+        for name, slices in self.by.items():
+            lines += ["", f"By {name}:"]
+            lines += [
+                f"- {printable(each.value)}: {each.dialogues:,}, {word} {each.success.text(style)}" for each in slices
+            ]
+        return "\n".join(lines)
 
 
 def evaluate(
@@ -156,38 +122,95 @@ def evaluate(
     config = config or EvalConfig()
     if output:
         OutputFolder(output, REPORT).check_free(config.overwrite)
-    sheets, reranker = read_ratings(config.ratings), Reranker.load(model, config.device)
+    names = sources if isinstance(sources, list | tuple) else [sources]
+    if config.by and any(isinstance(name, Logs | Iterator) or _is_pipe(name) for name in [sources, *names]):
+        raise PairError("--by reads the logs again for each field, which a pipe does not allow. Save them to a file.")
+    read_ratings(config.ratings)  # a bad sheet is refused before the logs are read
+    reranker = Reranker.load(model, config.device)
     logs = with_judged_outcomes(load_logs_for(reranker.folder, sources, config), config.ratings)
-    held = HeldOut.of(logs, reranker.folder, config)
-    figures, diagnoses, examples, labels = Figures(), {}, None, None
-    if held.new.any():
-        sample = Sample.draw(logs, held.new, reranker, config)
-        scored = score_turns(reranker, sample, sample.chosen, config.seed)
-        figures = measure(scored, scored.with_shuffled_prefixes(reranker), ratings_of(sample, sheets))
-        if sheets and sheets.keys().isdisjoint(sample.keys[scored.actions].tolist()):
-            say("No rated turn is among the held-out dialogues. `pair review --pick random` picks such turns.")
-        old = np.flatnonzero(held.trained_on[sample.log_indices])[:_TRAINED_ON_DIALOGUES]
-        diagnoses = diagnose(scored, score_turns(reranker, sample, old, config.seed) if len(old) > 1 else None, figures)
-        examples = choose_examples(scored)
-        if judges := judges_of(config.ratings):
-            judged = sum(
-                sample.logs[d].outcome is None and not math.isnan(sample.logs.outcomes[d]) for d in sample.chosen
-            )
-            rated = sum(isinstance(sheets.get(key), ModelRating) for key in sample.keys[scored.actions].tolist())
-            labels = ModelLabels(judges, judged, rated)
-    new, *left_out = (int(mask.sum()) for mask in (held.new, held.trained_on, held.related, held.unrecorded))
-    counts = Counts(len(logs), new, min(new, config.max_dialogues), *left_out)
-    report = Report(
-        figures.has_signal, *verdict(figures, logs.from_triples), counts, figures, diagnoses, labels, examples
-    )
+    by = {name: break_down(logs, _field_values(name, logs, reranker, sources, config)) for name in config.by}
+
+    report, sample = _judge_model(reranker, str(model), logs, config)
+    report.by = by
+    # What makes conversations fail is a fact about the logs, so those that the model trained on count too.
+    everything = np.arange(min(len(sample.logs), config.max_dialogues))
+    scored = score_turns(reranker, sample, everything, config.seed, width=1)
+    credit = credit_of(scored)
+    report.failures = find_failures(scored, credit)
+    report._dialogues = choose_dialogues(scored, credit)
     if output:
         from pair_agent.evaluate.pages import write_page  # matplotlib takes a second that `pair train` need not spend
 
-        write_page(OutputFolder(output, REPORT), report, config, examples=examples, model=Path(model).name)
+        write_page(OutputFolder(output, REPORT), report, config, model=Path(model).name)
     return report
 
 
 def short_report(model: str | Path, logs: Logs, config: TrainConfig) -> str:
-    """The verdict on a model's own test split, with which `pair train` ends."""
+    """Return the decision on a model's own test split, with which `pair train` ends."""
     settings = EvalConfig(cache_dir=config.cache_dir, seed=config.seed, ratings=config.ratings, device=config.device)
-    return evaluate(model, logs, config=settings).describe()
+    logs = with_judged_outcomes(logs, config.ratings)
+    report, _ = _judge_model(Reranker.load(model, config.device), str(model), logs, settings)
+    return report.describe_decision()
+
+
+def _judge_model(reranker: Reranker, name: str, logs: Logs, config: EvalConfig) -> tuple[Report, Sample]:
+    """Measure the model on the dialogues that are new to it, and decide."""
+    held = HeldOut.of(logs, reranker.folder, config)
+    sample = Sample.draw(logs, held.new, reranker, config)
+    figures, examples, labels = Figures(), None, None
+    near_misses: dict[str, NearMissResult] = {}
+    diagnoses: dict[str, Diagnosis] = {}
+    if held.new.any():
+        ratings = read_ratings(config.ratings)
+        scored = score_turns(reranker, sample, sample.chosen, config.seed)
+        figures = measure(scored, scored.with_shuffled_prefixes(reranker), ratings_of(sample, ratings))
+        if ratings and ratings.keys().isdisjoint(sample.keys[scored.actions].tolist()):
+            say("No rated turn is among the held-out dialogues. `pair review --pick random` picks such turns.")
+        trained_on = np.flatnonzero(held.trained_on[sample.log_indices])[:_TRAINED_ON_DIALOGUES]
+        seen = score_turns(reranker, sample, trained_on, config.seed) if len(trained_on) > 1 else None
+        diagnoses = diagnose(scored, seen, figures)
+        examples = choose_examples(scored)
+    if judges := judges_of(config.ratings):
+        labels = _count_model_labels(judges, sample, read_ratings(config.ratings))
+
+    new, *left_out = (int(mask.sum()) for mask in (held.new, held.trained_on, held.related, held.unrecorded))
+    counts = Counts(len(logs), new, len(sample.chosen), *left_out)
+    decision = decide(Evidence(figures, near_misses, diagnoses, counts.scored, logs.from_triples), name)
+    report = Report(
+        **vars(decision),
+        verdict=HEADLINES[decision.recommendation],
+        outcome_signal=figures.has_signal,
+        dialogues=counts,
+        model_labels=labels,
+        figures=figures,
+        near_misses=near_misses,
+        diagnoses=diagnoses,
+        _decision=decision,
+        _outcome_style=outcome_style(logs.outcomes),
+        _examples=examples,
+    )
+    return report, sample
+
+
+def _count_model_labels(judges: list[str], sample: Sample, ratings: dict[int, Rating]) -> ModelLabels:
+    logs = sample.logs
+    outcomes = sum(each.outcome is None and np.isfinite(used) for each, used in zip(logs, logs.outcomes, strict=True))
+    return ModelLabels(
+        judges, int(outcomes), sum(isinstance(ratings.get(key), ModelRating) for key in sample.keys.tolist())
+    )
+
+
+def _is_pipe(source: Any) -> bool:
+    return isinstance(source, str | Path) and len(str(source)) < 256 and is_stream(Path(source))
+
+
+def _field_values(name: str, logs: Logs, reranker: Reranker, sources: Any, config: EvalConfig) -> list[str | None]:
+    """Return each dialogue's value of any field, by reading the logs again with that field as their group."""
+    try:
+        again = load_logs_for(reranker.folder, sources, config.model_copy(update={"group_field": name}), quiet=True)
+    except PairError as error:
+        raise PairError(
+            f"Cannot break outcomes down by {name}. " + str(error).replace("--group-field", "--by")
+        ) from None
+    values = {(each.id, digest): each.group for each, digest in zip(again, again.digests.tolist(), strict=True)}
+    return [values.get(key) for key in zip(logs.ids, logs.digests.tolist(), strict=True)]

@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 from scipy.sparse.linalg import lsqr
 
 from pair_agent.dialogue import ROLES, Message
-from pair_agent.evaluate.config import EvalConfig
+from pair_agent.evaluate.config import SampleConfig
 from pair_agent.evaluate.held_out import closing_turns
 from pair_agent.evaluate.stats import centred
 from pair_agent.logs.corpus import Logs
@@ -59,7 +59,7 @@ class Sample:
         """An open turn has a known target, and does not close its dialogue."""
 
     @classmethod
-    def draw(cls, logs: Logs, wanted: Mask, reranker: Reranker, config: EvalConfig) -> "Sample":
+    def draw(cls, logs: Logs, wanted: Mask, reranker: Reranker, config: SampleConfig) -> "Sample":
         """Draw up to `max_dialogues` of those `wanted`, followed by others for V and the baselines to learn from.
 
         The file's order does not matter, and dialogues that differ only in their last reply are drawn together.
@@ -85,6 +85,10 @@ class Sample:
     def describe(self, action: int) -> str:
         """Say where an action is, as in "turn 3 of chat-17"."""
         return f"turn {self.turn_numbers[action] + 1} of {self.logs.ids[self.turns.dialogue_of[action]][:200]}"
+
+    def message_vectors(self, messages: Index) -> Floats:
+        """Return the encoder's vector of each of these messages of `turns`: (messages, size)."""
+        return self._encoded.table.vectors[self._encoded.rows[messages]].astype(float)
 
     def sum_before(self, values: Floats) -> Floats:
         """Return for each action the sum over the earlier ones of its dialogue."""

@@ -91,6 +91,11 @@ def successes(outcomes: Floats) -> Floats:
     return np.where(np.isfinite(outcomes), outcomes > (known.min() + known.max()) / 2, np.nan)
 
 
+def outcome_style(outcomes: Floats) -> str:
+    """Return the format for a mean outcome: a percentage if all lie from 0 to 1."""
+    return ".2f" if ((outcomes < 0) | (outcomes > 1)).any() else ".0%"
+
+
 def centred(values: Floats) -> Floats:
     """Subtract the mean. A constant gives exact zeros, as rounding errors could correlate."""
     return values - values.mean() if len(values) and np.ptp(values) else np.zeros(values.shape)

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -29,7 +30,11 @@ def test_best_of_5_beats_the_flawed_agent_and_the_prefix_blind_model(pair, model
     (tmp_path / "logs.jsonl").write_text("\n".join(map(json.dumps, desk(100))))
     flags = ["--episodes", 60, "--curve", 2, "--blind-logs", tmp_path / "logs.jsonl"]
     code, printed = pair("ab", model_folder, "-o", tmp_path, *flags)
-    assert code == 0 and "B does better" in printed and "simulation" in printed
+    assert (
+        code == 0
+        and re.match(r"With PAIR, \d+% succeed; without it, \d+%.\nThat is a gain", printed)
+        and "simulation" in printed
+    )
     result = json.loads((tmp_path / "ab.json").read_text())
     a, b, oracle, blind = (arm["figures"]["success"]["value"] for arm in result["arms"])
     change = {name: figure["value"] for name, figure in result["arms"][1]["less_a"].items()}
@@ -43,7 +48,7 @@ def test_best_of_5_beats_the_flawed_agent_and_the_prefix_blind_model(pair, model
 def test_equal_agents_meet_equal_users():
     result = ab_test(None, config=AbConfig(baseline_agent="flawed", episodes=60))
     assert {figure.value for figure in result.arms[1].less_a.values()} == {0}
-    assert result.verdict.startswith("Undecided") and result.still_needed > 0
+    assert result.conclusion.startswith("That could be luck") and result.still_needed > 0
 
 
 @pytest.fixture
@@ -74,7 +79,7 @@ def test_two_language_models_are_compared_on_a_users_own_environment(upstream, t
     url, bodies = upstream
     settings = {"env": f"{tmp_path}/polite.py:Polite", "episodes": 12, "max_turns": 2, "prompt": "Be brief."}
     result = ab_test(None, tmp_path, AbConfig(upstream=url, llm="please", baseline_llm="no", **settings))
-    assert result.verdict.startswith("B does better")
+    assert result.verdict == "With please, 100% succeed; with no, 0%."
     assert [result.arms[1].less_a[name].value for name in ("success", "turns", "<i>satisfaction</i>")] == [1, -1, 4]
     assert {body["messages"][0]["content"] for body in bodies} == {"Be brief."}
     assert "<i>" not in (tmp_path / "ab.html").read_text()

@@ -54,7 +54,7 @@ def test_logs_without_outcomes_are_labelled_trained_on_and_reported_as_a_models(
     assert pair("eval", model, logs, "--ratings", labels, "-o", tmp_path)[0] == 0
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["model_labels"]["judges"] == ["wise"]
-    assert report["model_labels"]["outcomes"] == report["dialogues"]["scored"] > 10
+    assert report["model_labels"]["outcomes"] == 60
     assert "language model wise" in (tmp_path / "report.html").read_text()
 
 

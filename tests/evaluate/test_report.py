@@ -42,9 +42,10 @@ def test_the_simulators_signal_is_found_and_beats_every_baseline(pair, model_fol
         assert len(figures[name]) == 3 and all(own > other["value"] for other in figures[name].values())
     assert figures["selection"]["prefix_blind"]["value"] == pytest.approx(0.1, abs=0.03)
     assert figures["errors"]["pair"]["mse"]["value"] < figures["errors"]["prefix_only"]["mse"]["value"]
+    assert report["recommendation"] == "test" and report["more_logs"] is None
     assert report["diagnoses"]["collapsed_scores"]["found"] is False
     page = (tmp_path / "report.html").read_text()
-    assert "Only an A/B test" in page and 'class="message lost"' in page and 'src="http' not in page
+    assert "Only an A/B test" in page and 'class="message blamed"' in page and 'src="http' not in page
     assert "already holds" in pair("eval", model_folder, logs, "-o", tmp_path)[1]
 
 
@@ -56,7 +57,7 @@ def test_outcomes_that_replies_do_not_decide_give_no_signal(case, quick, tmp_pat
     train(logs[:100], tmp_path, quick(epochs=3))
     report = evaluate(tmp_path, logs)
     assert report.figures.open_clusters > 130 and not report.outcome_signal
-    assert report.verdict.startswith("No outcome signal yet")
+    assert report.recommendation != "test"
     if case in ("shuffled", "farewell"):
         assert report.diagnoses["closing_leak"].found == (case == "farewell")
 
@@ -91,13 +92,17 @@ def test_a_liking_for_length_and_templates_is_a_bias_only_where_outcomes_do_not_
     ]
     earned = evaluate(model, fresh)
     unearned = evaluate(model, [record | {"reward": rng.randrange(2)} for record in fresh])
-    assert earned.outcome_signal and not unearned.outcome_signal and "words alone" in earned.findings[0]
+    assert (
+        earned.outcome_signal
+        and not unearned.outcome_signal
+        and any("words alone" in problem for problem in earned.problems)
+    )
     assert not earned.diagnoses["length_bias"].found and unearned.diagnoses["length_bias"].found
     assert not earned.diagnoses["template_bias"].found and unearned.diagnoses["template_bias"].found
     assert unearned.diagnoses["miscalibration"].found and not earned.diagnoses["miscalibration"].found
 
 
-def test_a_model_that_memorised_its_logs_is_called_overfitted_and_collapsed(quick, tmp_path):
+def test_a_model_that_memorised_its_logs_is_called_overfitted_and_is_not_to_be_shipped(quick, tmp_path):
     rng = random.Random(0)
 
     def noise():
@@ -108,8 +113,9 @@ def test_a_model_that_memorised_its_logs_is_called_overfitted_and_collapsed(quic
     triples = [{"prefix": f"[User]: {row['query']}", "action": row["response"]} for row in records[:40]]
     rows = [row | {"split": split} for split in ("train", "validation") for row in triples]
     train(rows, tmp_path, quick(epochs=20, dropout=0, batch_actions=8))
-    diagnoses = evaluate(tmp_path, records).diagnoses
-    assert diagnoses["overfitting"].found and diagnoses["collapsed_scores"].found
+    report = evaluate(tmp_path, records)
+    assert report.diagnoses["overfitting"].found and report.diagnoses["no_advantage"].found
+    assert not report.diagnoses["collapsed_scores"].found and report.recommendation == "do-not-ship"
 
 
 @pytest.mark.parametrize("form", ["triples", "logs"])
@@ -128,7 +134,7 @@ def test_rated_candidates_are_compared_within_their_prefix(form, model_folder, r
     assert report.figures.rivalled_prefixes == 20
     assert report.figures.agreement["pair"].pairwise_within_prefix.value == pytest.approx(sum(wins) / 20)
     assert sum(wins) > 10
-    assert form == "logs" or (not report.outcome_signal and "triples" in report.verdict)
+    assert form == "logs" or not report.outcome_signal
 
 
 def test_the_order_of_the_file_changes_nothing(model_folder, desk):
@@ -139,31 +145,32 @@ def test_the_order_of_the_file_changes_nothing(model_folder, desk):
 
 
 @pytest.mark.parametrize(
-    ("change", "verdict"),
+    ("change", "reason"),
     [
-        (lambda logs: logs[:1], "no outcomes that differ"),
-        (lambda logs: logs[:5], "too little"),
+        (lambda logs: logs[:1], "Only one conversation"),
+        (lambda logs: logs[:5], "too little data"),
         (lambda logs: [replace(each, outcome=None) for each in logs], "no outcomes that differ"),
         (lambda logs: [replace(each, outcome=0) for each in logs], "no outcomes that differ"),
-        (lambda logs: [replace(each, group="one") for each in logs], "too little"),
-        (lambda logs: [replace(each, messages=each.messages[1:2]) for each in logs], "No outcome signal"),
+        (lambda logs: [replace(each, group="one") for each in logs], "too little data"),
+        (lambda logs: [replace(each, messages=each.messages[1:2]) for each in logs], "not clearly better"),
     ],
 )
-def test_logs_that_can_show_nothing_still_get_a_page(change, verdict, model_folder, tmp_path):
+def test_logs_that_can_show_nothing_still_get_a_page(change, reason, model_folder, tmp_path):
     report = evaluate(model_folder, change(simulated(12)), tmp_path)
-    assert verdict in report.verdict and json.loads((tmp_path / "report.json").read_text())["outcome_signal"] is False
+    assert reason in report.reason and report.recommendation != "test"
+    assert json.loads((tmp_path / "report.json").read_text())["outcome_signal"] is False
 
 
 def test_a_model_is_never_judged_on_its_training_dialogues(wordy, tmp_path):
     model, records = wordy
     logs = load_logs(records)
     report = evaluate(model, [logs[index] for index in (logs.splits != "test").nonzero()[0]], tmp_path)
-    assert report.dialogues.held_out == 0 and not report.outcome_signal and "Nothing could be checked" in report.verdict
+    assert report.dialogues.held_out == 0 and not report.outcome_signal and "Nothing could be checked" in report.reason
 
 
-def test_training_ends_with_the_same_verdict(wordy, quick):
+def test_training_ends_with_the_same_decision(wordy, quick):
     model, records = wordy
-    assert short_report(model, load_logs(records), quick()) == evaluate(model, records).describe()
+    assert short_report(model, load_logs(records), quick()) == evaluate(model, records).describe_decision()
 
 
 def test_logs_are_read_as_the_models_were(wordy, tmp_path):
@@ -210,7 +217,10 @@ def test_markup_is_escaped_and_the_json_quotes_no_log(marked_up):
 def test_a_browser_shows_markup_as_text_and_fetches_nothing(marked_up, page):
     requests = []
     page.on("request", lambda request: requests.append(request.url))
+    page.set_viewport_size({"width": 390, "height": 800})
     page.goto(address := (marked_up / "report.html").as_uri())
+    page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
     assert page.title() == "PAIR report" and MARKUP in page.inner_text("body")
     assert [url for url in requests if not url.startswith("data:")] == [address]
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
