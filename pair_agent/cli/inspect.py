@@ -11,7 +11,15 @@ from pair_agent.logs.options import LogOptions
 
 
 @with_config(
-    "messages_field", "id_field", "role_field", "text_field", "user_role", "agent_role", "outcome_map", *LOG_SETTINGS
+    "messages_field",
+    "id_field",
+    "role_field",
+    "text_field",
+    "user_role",
+    "agent_role",
+    "outcome_map",
+    "where",
+    *LOG_SETTINGS,
 )
 def inspect(
     logs: Sources,

@@ -13,7 +13,7 @@ COMMANDS = {
     "demo": ("simulation", "Simulate logs, train on them, and show what reranking gains."),
     "inspect": (
         "inspect",
-        "Show how logs are understood: the mapping, counts, outcomes, one dialogue, and every record left out.",
+        "Show how logs are understood: the mapping, counts, outcomes, one dialogue, and the records left out.",
     ),
     "build": ("reward", "Turn logs into (prefix, action, advantage) triples, one for each agent turn."),
     "train": ("reward", "Train a PAIR model on logs or triples."),

@@ -134,7 +134,7 @@ class CallJoiner:
             if logged.kind == "model":
                 self._report.ignore(where, "the model call was logged without its messages")
             else:
-                self._counts["Spans that are no model calls, and were passed over"] += 1
+                self._counts["Spans that are not model calls, and were passed over"] += 1
             return
         if logged.kind == "model" and logged.trace:
             self._model_traces.add(logged.trace)

@@ -287,13 +287,16 @@ class LogsBuilder:
             by_id: dict[str, list[int]] = defaultdict(list)
             for slot in longer:
                 by_id[self._ids[slot]].append(slot)
+            unnamed = [slot for slot in longer if self._snapshots[slot] == Snapshot.OF_ANY_ID]
             for slot in shorter:
                 if self._snapshots[slot] == Snapshot.NEVER or _has_annotations(self._messages(slot)):
                     continue
                 if self._ids[slot] and self._ids[slot] in by_id:
                     same_id[slot] = by_id[self._ids[slot]]
-                elif self._snapshots[slot] == Snapshot.OF_ANY_ID and self._groups[slot] == self._groups[longer[0]]:
-                    (greetings if is_greeting else any_id)[slot] = longer
+                elif self._snapshots[slot] == Snapshot.OF_ANY_ID and unnamed:
+                    is_alike = self._groups[slot] == self._groups[unnamed[0]]
+                    if is_alike:
+                        (greetings if is_greeting else any_id)[slot] = unnamed
         is_the_rule = 4 * len(any_id) >= len(self._ids)
         snapshots = same_id | any_id if is_the_rule else same_id
         outcomes = self._outcomes

@@ -155,3 +155,8 @@ def test_the_agent_may_speak_first(wrap, load):
     assert actions(load([wrap([]) | {"response": "Welcome"}, wrap(history) | {"response": "b"}])) == [
         (["Welcome", "b"], None)
     ]
+
+
+def test_a_dialogue_is_not_merged_into_one_that_has_another_conversation_id(load):
+    logs = load([chat(ASK, "b", id=7), chat(ASK, "b", "c", "d", conversation_id="other")])
+    assert (len(logs), len(set(logs.clusters))) == (2, 1)
