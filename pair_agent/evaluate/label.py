@@ -1,8 +1,8 @@
 """`pair label`: a language model reads each dialogue, and gives its outcome and a rating of each agent turn."""
 
 import asyncio
+import codecs
 import math
-import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ from pair_agent.errors import PairError
 from pair_agent.evaluate.config import LabelConfig
 from pair_agent.evaluate.judge import Judge
 from pair_agent.evaluate.stats import Estimate, mean, successes
-from pair_agent.files import check_replaceable, is_stream, writing
+from pair_agent.files import check_replaceable, is_stream, lines_to, writing
 from pair_agent.logs.corpus import Logs
 from pair_agent.logs.load import load_logs
 from pair_agent.progress import progress, say
@@ -173,11 +173,15 @@ class _Budget:
 
 def _stored_labels(path: Path) -> list[Label]:
     """Read a file of labels, without a last line that a killed run left half written."""
-    *lines, last = path.read_bytes().split(b"\n")
+    *lines, last = path.read_bytes().removeprefix(codecs.BOM_UTF8).split(b"\n")
     labels = [Label.model_validate_json(line) for line in lines if line.strip()]
-    if last.strip() and not last.startswith(b'{"format_version"'):
-        raise ValueError("the last line is no label")
-    return labels
+    try:
+        return [*labels, Label.model_validate_json(last)]
+    except ValueError:
+        opening = b'{"format_version"'
+        if not (last.startswith(opening) or opening.startswith(last.strip())):
+            raise
+        return labels
 
 
 def _earlier_labels(path: Path, judge: Judge) -> dict[str, Label]:
@@ -186,8 +190,9 @@ def _earlier_labels(path: Path, judge: Judge) -> dict[str, Label]:
         if (each.judge, each.rubric) != (judge.config.llm, judge.rubric_hash):
             other = f"the model {each.judge}" if each.judge != judge.config.llm else "another rubric"
             raise PairError(f"{path} holds labels by {other}. Choose another name, or pass --overwrite.")
-    if labels and not judge.config.dry_run:
-        os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
+    if labels and not judge.config.dry_run and not path.read_bytes().endswith(b"\n"):
+        with lines_to(path) as file:  # so that the next label starts a line
+            file.writelines(each.model_dump_json().encode() + b"\n" for each in labels)
     return {each.key: each for each in labels}
 
 

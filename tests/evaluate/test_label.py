@@ -93,6 +93,14 @@ def test_a_budget_holds_where_the_judge_uses_far_more_than_was_estimated_and_the
     assert run(thinking, chats(20), labels)[1] == []
 
 
+def test_labels_that_were_corrected_in_an_editor_are_kept(tmp_path):
+    run(approving, chats(2), labels := tmp_path / "labels.jsonl")
+    edited = labels.read_text().replace('"judged_outcome":1', '"judged_outcome": 0').strip()
+    labels.write_text(edited, encoding="utf-8-sig", newline="\r\n")
+    assert len(run(approving, chats(3), labels)[1]) == 1
+    assert [each.judged_outcome for each in read_labels([labels])] == [0, 0, 1]
+
+
 def test_a_dry_run_sends_and_writes_nothing(tmp_path, capsys):
     assert run(approving, chats(3), tmp_path / "labels.jsonl", dry_run=True)[1] == []
     assert "Labelling 3 dialogues takes about" in capsys.readouterr().err and not list(tmp_path.iterdir())
