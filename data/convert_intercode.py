@@ -24,6 +24,7 @@ def records(folder: str | Path) -> Iterator[Record]:
             yield {
                 "id": f"{model}-{episode['task_id']}",
                 "group": f"question-{episode['task_id']}",
+                "model": model,
                 "reward": episode["summary"]["max_reward"],
                 "messages": messages,
             }

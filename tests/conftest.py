@@ -35,7 +35,8 @@ def tiny_encoder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def quick(tiny_encoder):
     """Settings that train in a second or two."""
-    return lambda **changes: TrainConfig(**{"encoder": tiny_encoder, "epochs": 2, "width": 32} | changes)
+    settings = {"encoder": tiny_encoder, "epochs": 2, "width": 32, "meaning_check": False, "cross_validate": False}
+    return lambda **changes: TrainConfig(**settings | changes)
 
 
 @pytest.fixture(scope="session")
@@ -46,9 +47,11 @@ def desk():
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory, desk):
-    """A model that has really learned, with the default encoder."""
+    """A model that has really learned, with the default encoder. The meaning check would slow every test of it."""
     folder = tmp_path_factory.mktemp("trained") / "model"
-    train(desk(700), folder, TrainConfig(encoder_layers=2, epochs=8, width=128))
+    train(
+        desk(700), folder, TrainConfig(encoder_layers=2, epochs=8, width=128, meaning_check=False, cross_validate=False)
+    )
     return folder
 
 

@@ -147,7 +147,7 @@ class Sample:
 
     def score_blindly(self, replies: Sequence[Message]) -> Floats:
         """Score new replies with the prefix-blind model of the whole sample."""
-        grams = [Text.of(reply).grams for reply in replies]
+        grams = [Text.of(reply).grams() for reply in replies]
         return self._blind_model.predict(_word_matrix(np.concatenate(grams), offsets_of(list(map(len, grams)))))
 
     def _fit_values(self, rows: Mask) -> Floats:

@@ -72,7 +72,7 @@ def score_turns(
 
 def _score(reranker: Reranker, sample: Sample, prefixes: Index, candidates: Index) -> Scores:
     """Row i scores the replies `candidates[i]` after the prefix of the action `prefixes[i]`."""
-    reranker = Reranker(reranker.model, disk=sample.vectors)  # which training has filled
+    reranker = Reranker(reranker.model, disk=sample.vectors, check_meaning=False)
     turns = sample.turns
     order = np.argsort(prefixes, kind="stable")  # successive turns of a dialogue share one pass over it
     message_counts = turns.actions[prefixes] - turns.starts[turns.dialogue_of[prefixes]] + CANDIDATES

@@ -21,8 +21,9 @@ _REACH = 16
 class Cache:
     """The cache forgets the least recently used first. It is keyed by hash, and so keeps no text alive."""
 
-    def __init__(self, encoder: TextEncoder | VectorCache, megabytes: float) -> None:
-        self._encoder, self._capacity = encoder, megabytes * 1e6
+    def __init__(self, encoder: TextEncoder, megabytes: float, disk: VectorCache | None = None) -> None:
+        self._encoder, self._capacity = disk or encoder, megabytes * 1e6
+        self._whole_numbers = encoder.whole_numbers
         self._entries: OrderedDict[bytes, tuple[Any, int]] = OrderedDict()
         self.bytes = 0
         self.encoded = 0
@@ -34,7 +35,7 @@ class Cache:
         missing = {key: text for key, text in zip(keys, texts, strict=True) if key not in self._entries}
         if missing:
             for (key, text), vector in zip(missing.items(), self._encoder.vectors(list(missing.values())), strict=True):
-                grams = text.grams
+                grams = text.grams(self._whole_numbers)
                 self._add(key, (vector.copy(), grams), vector.nbytes + grams.nbytes)
             self.encoded += len(missing)
         for key in keys:

@@ -15,8 +15,8 @@ from pair_agent.logs.messages import parse_candidate, parse_messages
 from pair_agent.processes import Processes
 from pair_agent.rerank.cache import Cache
 from pair_agent.reward.data import Batch, HistoryCache, VectorCache
-from pair_agent.reward.io import find_folder, load_model
-from pair_agent.reward.model import PairModel
+from pair_agent.reward.io import STARTER, find_folder, load_model
+from pair_agent.reward.model import PairModel, Prediction
 from pair_agent.reward.scoring import Details
 from pair_agent.reward.text import Index, Text, TextTable, offsets_of
 
@@ -44,19 +44,27 @@ class Reranker:
     folder: Path
     """`load` found the model here."""
 
-    def __init__(self, model: PairModel, cache_megabytes: float = 64, disk: VectorCache | None = None) -> None:
+    def __init__(
+        self, model: PairModel, cache_megabytes: float = 64, disk: VectorCache | None = None, check_meaning: bool = True
+    ) -> None:
+        """Without `check_meaning`, scores hold only what the model learned from its logs, and take far less time."""
         self.model = model
-        self.cache = Cache(disk or model.encoder, cache_megabytes)
+        self.cache = Cache(model.encoder, cache_megabytes, disk)
+        self._meaning = model.meaning if check_meaning else None
         self._lock = threading.Lock()
 
     @classmethod
-    def load(cls, folder: str | Path, device: str | None = None, cache_megabytes: float = 64) -> Self:
-        """Open a model by folder or Hub name. It runs on a GPU if there is one, unless `device` says otherwise."""
+    def load(cls, folder: str | Path = STARTER, device: str | None = None, cache_megabytes: float = 64) -> Self:
+        """Open a model by folder or Hub name, or else the starter. It runs on a GPU if there is one, or on `device`."""
         place = Processes.single(device).device
         found = find_folder(folder)
         reranker = cls(load_model(found).to(place), cache_megabytes)
         reranker.folder = found
         return reranker
+
+    @property
+    def score_quantiles(self) -> list[float]:
+        return self.model.score_quantiles
 
     def score(self, messages: Sequence[Any], candidates: Sequence[Any]) -> list[float]:
         """Higher is better. `messages` is the conversation so far; a candidate is a string or an assistant message."""
@@ -73,19 +81,32 @@ class Reranker:
 
     def details_many(self, requests: Sequence[Request]) -> list[list[Details]]:
         """Return the details of many requests, faster than one at a time."""
+        # Each distinct candidate is scored once, so that equal ones tie exactly and the first of them wins.
+        distinct = [Request(messages, list(dict.fromkeys(candidates))) for messages, candidates in requests]
         with self._lock, torch.inference_mode():
-            if len(requests) != 1 or self.model.network.reads_tokens:
-                return self._details(requests, None)[0]
-            # A lone request may be the next turn of a conversation, of which only the new messages need reading.
-            past, key = self.cache.take_history(requests[0].messages)
-            results, history = self._details(requests, past)
-            if history:
-                self.cache.keep_history(key, history)
-            return results
+            predictions = self._predict(distinct)
+            soundness = self._meaning.logits(distinct) if self._meaning else [None] * len(distinct)
+        results = []
+        for index, (messages, candidates) in enumerate(distinct):
+            rows = self.model.details(messages, candidates, predictions[index], soundness[index]) if candidates else []
+            by_candidate = dict(zip(candidates, rows, strict=True))
+            results.append([Details(by_candidate[candidate]) for candidate in requests[index].candidates])
+        return results
 
-    def _details(
+    def _predict(self, requests: Sequence[Request]) -> dict[int, Prediction]:
+        """Run the network, and return its predictions by the index of each request that has candidates."""
+        if len(requests) != 1 or self.model.network.reads_tokens:
+            return self._predict_after(requests, None)[0]
+        # A lone request may be the next turn of a conversation, of which only the new messages need reading.
+        past, key = self.cache.take_history(requests[0].messages)
+        predictions, history = self._predict_after(requests, past)
+        if history:
+            self.cache.keep_history(key, history)
+        return predictions
+
+    def _predict_after(
         self, requests: Sequence[Request], past: HistoryCache | None
-    ) -> tuple[list[list[Details]], HistoryCache | None]:
+    ) -> tuple[dict[int, Prediction], HistoryCache | None]:
         texts: dict[Text, int] = {}
 
         def rows(some: Iterable[Text]) -> list[int]:
@@ -101,18 +122,16 @@ class Reranker:
             )
             for messages, candidates in requests
         ]
-        results: list[list[Details]] = [[] for _ in jobs]
+        results = {}
         if groups := _groups(jobs):
             table = self.cache.table(list(texts))
             if self.model.network.reads_tokens:
                 table = replace(table, tokens=self.model.encoder.token_ids(list(texts)))
             for group in groups:
                 batch, choices = _batch([jobs[index] for index in group], table, past)
-                details, history = self.model.details(batch.compacted() if len(groups) > 1 else batch, choices)
-                for index, row in zip(group, details, strict=True):
-                    # By text, so that equal candidates tie exactly and the first of them wins.
-                    by_text = dict(zip(jobs[index].candidates, row, strict=False))
-                    results[index] = [Details(by_text[text]) for text in jobs[index].candidates]
+                predictions, history = self.model.predict(batch.compacted() if len(groups) > 1 else batch, choices)
+                for index, prediction in zip(group, predictions, strict=True):
+                    results[index] = prediction.take(range(len(jobs[index].candidates)))  # without the padding
         return results, history
 
 

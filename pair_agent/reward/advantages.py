@@ -1,4 +1,4 @@
-"""From outcomes to an advantage for each action: `step_rewards`, then `estimate_advantages`.
+"""From outcomes and feedback to an advantage for each action: `read_source`, then `estimate_advantages`.
 
 V(prefix) and Q(prefix, action) are cross-fitted, so that no dialogue is judged by a model that saw its outcome. Both
 are ridge regressions. Logs give one noisy label for a whole dialogue, which a linear model uses better than a network
@@ -6,7 +6,7 @@ does, and one pass gathers the sums that all folds need.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -17,11 +17,14 @@ from pair_agent.dialogue import ROLES
 from pair_agent.errors import PairError
 from pair_agent.progress import progress, say
 from pair_agent.reward.config import BuildConfig
-from pair_agent.reward.data import EncodedLogs, Turns
+from pair_agent.reward.data import EncodedLogs, Purpose, Source, Turns
+from pair_agent.reward.feedback import Feedback
 from pair_agent.reward.text import Floats, Index, gather_segments
 from pair_agent.rl.gae import gae
 
 FOLDS = 5
+SOURCES = ("outcome", "tool_error", "objection")
+"""An advantage is the sum of what these say of an action."""
 _COMPONENTS = 64
 _CROSSED = 20
 """Q multiplies this many components of the history with those of the action."""
@@ -30,6 +33,7 @@ _SLOW_DECAY, _FAST_DECAY = 0.98, 0.4
 _PENALTIES = np.logspace(1, 7, 13)
 _CHUNK_ACTIONS = 4096
 _MOVING_AVERAGE_DIALOGUES = 100
+_NEGLIGIBLE = 1e-12
 
 
 @dataclass(frozen=True)
@@ -44,25 +48,41 @@ class Advantages:
     """`mean + scale * target` is in outcome units. Both are zero if there are no targets."""
     weights: Floats | None = None
     """Each target counts this much in the loss. With None, all count alike."""
+    parts: dict[str, Floats] = field(default_factory=dict)
+    """These add up to the targets: what came from each of the SOURCES that the logs have."""
+    residual_parts: dict[str, Floats] = field(default_factory=dict)
+    """These are the return residuals of each source alone, with NaN where it says nothing."""
+
+    def residuals_by_source(self, actions: Index) -> Floats:
+        """Return the `residual_parts` of some actions: (actions, SOURCES)."""
+        parts, unknown = self.residual_parts, np.full(len(actions), np.nan)
+        return np.column_stack([parts[name][actions] if name in parts else unknown for name in SOURCES])
 
 
-def step_rewards(turns: Turns, config: BuildConfig) -> Floats:
-    """Return each action's reward, with the outcome added to a dialogue's last. NaN teaches the fit only.
+def read_source(purpose: Purpose, turns: Turns, config: BuildConfig) -> Source:
+    """Find what the logs teach. This refuses logs that teach nothing, so it is called before anything slow."""
+    feedback = Feedback.of(turns.logs, config)
+    return Source(purpose, turns, step_rewards(turns, config, bool(feedback.costs)), feedback)
 
-    This also refuses logs that nothing can be learned from, so it is called before anything slow.
-    """
-    if turns.logs.from_triples or not _has_signal(turns, config):
+
+def step_rewards(turns: Turns, config: BuildConfig, has_feedback: bool = False) -> Floats:
+    """Return each action's reward, with the outcome added to a dialogue's last. NaN is unknown."""
+    if turns.logs.from_triples or not _has_signal(turns, config, has_feedback):
         return np.full(len(turns.actions), np.nan)
     outcomes = winsorize(turns.logs.outcomes)
     if np.isfinite(outcomes).any():
         outcomes = outcomes - np.nanmin(outcomes)  # or a discount would reward putting off a negative outcome
     rewards = _rewards(turns, outcomes)
     if unknown := np.isnan(rewards[turns.action_starts[:-1]]).sum():
-        say(f"{unknown:,} of {len(outcomes):,} dialogues have no outcome, and teach the fit only.")
+        say(f"{unknown:,} of {len(outcomes):,} dialogues have no outcome, and teach {_lessons(has_feedback)}.")
     return rewards
 
 
-def _has_signal(turns: Turns, config: BuildConfig) -> bool:
+def _lessons(has_feedback: bool) -> str:
+    return "the fit, and what draws an error or an objection" if has_feedback else "the fit only"
+
+
+def _has_signal(turns: Turns, config: BuildConfig, has_feedback: bool) -> bool:
     """Return whether rewards or outcomes vary. If they do not, say what the logs are taken for, or refuse them."""
     outcomes = turns.logs.outcomes
     known = np.unique(outcomes[np.isfinite(outcomes)])
@@ -73,7 +93,7 @@ def _has_signal(turns: Turns, config: BuildConfig) -> bool:
         )
     if np.ptp(np.nan_to_num(winsorize(turns.rewards))):
         return True
-    if not len(known) and not config.expert:
+    if not len(known) and not config.expert and not has_feedback:
         raise PairError(
             "No dialogue has an outcome. Name its field with --outcome-field, or pass --expert to take the logs "
             "as demonstrations."
@@ -87,10 +107,12 @@ def _has_signal(turns: Turns, config: BuildConfig) -> bool:
                     f"{cause}, so nothing shows what a good reply is. Add successful dialogues or, if that value "
                     "means success, pass --expert."
                 )
-        say(f"{cause}: the logs are taken as expert demonstrations, which teach the fit only.")
+        say(f"{cause}: the logs are taken as expert demonstrations, which teach {_lessons(has_feedback)}.")
+        if not len(known) and not config.expert:
+            say("If the logs do have outcomes, name their field with --outcome-field.")
         return False
     if len(np.unique(outcomes[(turns.logs.splits == "train") & np.isfinite(outcomes)])) < 2:
-        say("Outcomes do not vary within the training split, so the logs teach the fit only.")
+        say(f"Outcomes do not vary within the training split, so the logs teach {_lessons(has_feedback)}.")
         return False
     return True
 
@@ -114,13 +136,36 @@ def needs_vectors(rewards: Floats, config: BuildConfig) -> bool:
     return config.estimator != "moving-average" and not np.isnan(rewards).all()
 
 
-def estimate_advantages(turns: Turns, rewards: Floats, encoded: EncodedLogs | None, config: BuildConfig) -> Advantages:
-    """Apply the configured estimator. `encoded` may be None unless `needs_vectors` says otherwise."""
-    if np.isnan(rewards).all():
-        return _standardised(turns, winsorize(turns.given))
+def estimate_advantages(source: Source, encoded: EncodedLogs | None, config: BuildConfig) -> Advantages:
+    """Add up what the outcome and the feedback say of each action. `encoded` is needed only if `needs_vectors`."""
+    turns = source.turns
+    parts, residuals = {}, {}
+    if turns.logs.from_triples:
+        parts["given"] = residuals["given"] = winsorize(turns.given)
+    elif np.isfinite(source.rewards).any():
+        parts["outcome"], residuals["outcome"] = _outcome_advantages(turns, source.rewards, encoded, config)
+
+    # Feedback is certain of its action, so none of it is passed back to earlier ones. It is measured against its
+    # usual rate, or else never calling a tool would be the best policy.
+    totals = np.add.reduceat(source.rewards, turns.action_starts[:-1])
+    outcome_range = np.ptp(totals[np.isfinite(totals)]) if "outcome" in parts else 0
+    for kind, cost in source.feedback.costs.items():
+        labels = source.feedback.labels[kind]
+        residuals[kind] = cost * (outcome_range or 1) * (np.nanmean(labels) - labels)
+        parts[kind] = np.nan_to_num(residuals[kind])
+    return _standardised(turns, parts, residuals)
+
+
+def _outcome_advantages(
+    turns: Turns, rewards: Floats, encoded: EncodedLogs | None, config: BuildConfig
+) -> tuple[Floats, Floats]:
+    """Apply the configured estimator. Also return each action's return less its baseline."""
+    rewards = rewards.copy()
+    rewards[turns.action_starts[1:] - 1] -= peer_baselines(turns, np.add.reduceat(rewards, turns.action_starts[:-1]))
     returns = _gae(turns, rewards, np.zeros(len(rewards)), config.gamma, 1)
     if config.estimator == "moving-average":
-        return _standardised(turns, returns - _moving_average(turns, returns))
+        advantages = returns - _moving_average(turns, returns)
+        return advantages, advantages
     assert encoded is not None
     features = PrefixFeatures(encoded, np.random.default_rng(config.seed))
     values = cross_fit(features, rewards, returns, config.gamma)
@@ -128,7 +173,33 @@ def estimate_advantages(turns: Turns, rewards: Floats, encoded: EncodedLogs | No
         advantages = cross_fit(features, rewards, returns, config.gamma, q=True) - values
     else:
         advantages = _gae(turns, rewards, values, config.gamma, config.gae_lambda if config.estimator == "gae" else 1)
-    return _standardised(turns, advantages, returns - values)
+    return advantages, returns - values
+
+
+def peer_baselines(turns: Turns, totals: Floats) -> Floats:
+    """Return how much better than average each dialogue should do, by the other runs of its task and of its model.
+
+    With this taken off, an easy task earns nothing, and nor does the style of a strong model.
+    """
+    of_task = of_model = np.zeros(len(totals))
+    for _ in range(3):  # each effect is clearer once the other is taken out
+        of_task = _peer_effect(totals - of_model, turns.groups)
+        of_model = _peer_effect(totals - of_task, turns.models)
+    return of_task + of_model
+
+
+def _peer_effect(values: Floats, sets: Index) -> Floats:
+    """Estimate each set's difference from the mean by its other members, shrunk as far as sets are alike."""
+    known = np.isfinite(values)
+    deviations = np.where(known, values - values[known].mean(), 0)
+    sizes, sums = np.bincount(sets, known)[sets], np.bincount(sets, deviations)[sets]
+    has_peers = known & (sizes > 1)
+    if len(np.unique(sets[known])) < 2 or not has_peers.any():
+        return np.zeros(len(values))
+    peer_sums, peers = sums - deviations, np.maximum(sizes - 1, 1)
+    between = np.mean((deviations * peer_sums / peers)[has_peers])  # the covariance of two members of one set
+    within = max(np.mean(deviations[has_peers] ** 2) - between, 0)
+    return np.where(has_peers, peer_sums / (peers + within / between), 0) if between > 0 else np.zeros(len(values))
 
 
 def winsorize(values: Floats) -> Floats:
@@ -173,15 +244,23 @@ def _moving_average(turns: Turns, returns: Floats) -> Floats:
     return baselines[turns.dialogue_of]
 
 
-def _standardised(turns: Turns, advantages: Floats, return_residuals: Floats | None = None) -> Advantages:
-    training = advantages[np.isfinite(advantages) & (turns.logs.splits == "train")[turns.dialogue_of]]
-    if not len(training) or not np.ptp(training):
+def _standardised(turns: Turns, parts: dict[str, Floats], residuals: dict[str, Floats]) -> Advantages:
+    unknown = np.full(len(turns.actions), np.nan)
+    known = np.isfinite([unknown, *parts.values()]).any(0)
+    advantages = np.nansum([unknown, *parts.values()], axis=0)
+    training = advantages[known & (turns.logs.splits == "train")[turns.dialogue_of]]
+    if not len(training) or np.ptp(training) < _NEGLIGIBLE:
         if turns.logs.from_triples:
             say("The training triples have no advantages that differ, so they teach the fit only.")
-        return Advantages(np.full(len(advantages), np.nan), np.full(len(advantages), np.nan))
+        return Advantages(unknown, unknown)
     mean, scale = float(training.mean()), float(training.std())
-    residuals = advantages if return_residuals is None else return_residuals
-    return Advantages((advantages - mean) / scale, (residuals - mean) / scale, mean, scale)
+    targets = np.where(known, advantages - mean, np.nan) / scale
+    return_residuals = np.where(known, np.nansum(list(residuals.values()), axis=0) - mean, np.nan) / scale
+
+    first, *others = parts  # the first part takes the mean, as feedback has next to none
+    shares = {name: parts[name] / scale for name in others}
+    shares = {first: targets - sum(shares.values())} | shares
+    return Advantages(targets, return_residuals, mean, scale, None, shares, residuals)
 
 
 class PrefixFeatures:

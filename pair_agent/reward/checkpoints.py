@@ -77,6 +77,11 @@ class TrainingRun:
         self.checkpoint = self._processes.run_on_main(self._read_checkpoint)
         return None
 
+    @property
+    def whole_numbers(self) -> bool:
+        """A run goes on hashing numbers as it began, which for a checkpoint that does not say is digit by digit."""
+        return self.checkpoint is None or self.checkpoint.get("whole_numbers", False)
+
     def take_checkpoint(self) -> dict[str, Any]:
         """Hand over the checkpoint, so that its memory can be freed."""
         checkpoint, self.checkpoint = self.checkpoint, None

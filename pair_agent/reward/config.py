@@ -32,6 +32,10 @@ class BuildConfig(LogOptions):
     """The discount for each agent turn. Below 1, it rewards whatever ends a dialogue sooner."""
     gae_lambda: float = Field(default=0.4, ge=0, le=1)
     """0 credits a turn with the change in V(prefix) that follows it, and 1 with the whole outcome."""
+    error_cost: NonNegativeFloat = 0.5
+    """What a tool's error counts against the action that caused it, as a share of the outcomes' range."""
+    objection_cost: NonNegativeFloat = 0.25
+    """The same for a user's correction, repeated request, complaint or call for a person. 0 ignores them."""
     encoder: str | None = None
     """A Hugging Face encoder, by name or folder. By default it is chosen by the logs' language."""
     encoder_layers: NonNegativeInt | None = None
@@ -72,6 +76,8 @@ class _Model(BuildConfig):
     """The rank of LoRA's adapters. They are merged into the saved encoder."""
     separate_encoders: bool = False
     """Tune one encoder for prefixes, and another for replies."""
+    meaning_check: bool | None = None
+    """Add the pretrained check of consent, corrections, contradiction and rudeness. By default for English logs."""
     veto: list[str] = Field(default_factory=list)
     """A class that rules a candidate out, such as skill=refund. By default safe=false; `none` for no veto."""
     veto_threshold: float = Field(default=0.5, gt=0, lt=1)
@@ -108,6 +114,8 @@ class TrainConfig(_Data):
     """Fit the run into about this time. Equal seeds then no longer give equal models."""
     patience: PositiveInt = 4
     """Stop after this many epochs without a better validation loss."""
+    cross_validate: bool | None = None
+    """Judge the advantage on all groups, by training on each half of them. By default if under 100 are held out."""
     batch_actions: int | None = Field(default=None, ge=2, le=400)
     """About how many agent turns a batch takes. They are each other's negatives. By default 48 to 128, by size."""
     accumulate: PositiveInt = 1
@@ -153,6 +161,8 @@ class TrainConfig(_Data):
         frozen = self.tuning == "frozen" or (self.tuning is None and self.architecture == "turn-wise")
         if self.separate_encoders and frozen and not self.start_from:
             raise ValueError("Frozen encoders would stay equal: --separate-encoders needs --tuning lora or full")
+        if self.cross_validate and not (frozen and self.architecture == "turn-wise"):
+            raise ValueError("--cross-validate needs the turn-wise architecture and a frozen encoder")
         if self.replay and not self.start_from:
             raise ValueError("--replay is for an update with --from. To train on several logs, name them all")
         return self
@@ -166,6 +176,8 @@ class ResolvedConfig(TrainConfig):
     tuning: Literal["frozen", "lora", "full"]
     epochs: PositiveInt
     batch_actions: int
+    cross_validate: bool
+    meaning_check: bool
     precision: Literal["fp32", "bf16", "fp16"]
 
     @property

@@ -25,6 +25,7 @@ from pair_agent.processes import Processes
 from pair_agent.progress import progress, say
 from pair_agent.reward.config import BuildConfig
 from pair_agent.reward.encoder import TextEncoder
+from pair_agent.reward.feedback import Feedback
 from pair_agent.reward.text import (
     Floats,
     Index,
@@ -54,10 +55,13 @@ class Turns:
     actions: Index  # (actions,) the message that each action is
     rewards: Floats  # (actions,) turn rewards, or NaN
     given: Floats  # (actions,) the advantages that a triples file gave, or NaN
+    groups: Index  # (dialogues,) the runs of one task share a number, and a dialogue without a group has its own
+    models: Index  # (dialogues,) a number for the model that played the agent
 
     @classmethod
     def of(cls, logs: Logs) -> "Turns":
-        lengths = []
+        lengths, groups, models = array("q"), array("q"), array("q")
+        numbers: dict[Any, int] = {}
         roles, actions, rewards, given = array("b"), array("q"), array("d"), array("d")
         for dialogue in logs:
             for index in dialogue.actions:
@@ -67,7 +71,10 @@ class Turns:
                 given.append(math.nan if message.advantage is None else message.advantage)
             roles.extend(ROLES.index(message.role) for message in dialogue.messages)
             lengths.append(len(dialogue.messages))
-        return cls(logs, offsets_of(lengths), np.array(roles), np.array(actions), np.array(rewards), np.array(given))
+            groups.append(numbers.setdefault(dialogue.group or len(groups), len(numbers)))
+            models.append(numbers.setdefault(("model", dialogue.model), len(numbers)))
+        arrays = (roles, actions, rewards, given, groups, models)
+        return cls(logs, offsets_of(lengths), *map(np.array, arrays))
 
     @cached_property
     def action_starts(self) -> Index:
@@ -90,7 +97,12 @@ class Source:
 
     purpose: Purpose
     turns: Turns
-    rewards: Floats
+    rewards: Floats  # (actions,) from `step_rewards`
+    feedback: Feedback
+
+    @property
+    def teaches_advantage(self) -> bool:
+        return bool(np.isfinite(self.rewards).any() or np.isfinite(self.turns.given).any() or self.feedback.costs)
 
 
 def read_turns(sources: Any, config: BuildConfig) -> Turns:
@@ -185,7 +197,7 @@ def encode(turns: Turns, cache: VectorCache, extra: Sequence[Message] = (), with
             if with_tokens:
                 tokens += cache.encoder.token_ids(block)
             for text in block:
-                grams = text.grams
+                grams = text.grams(cache.encoder.whole_numbers)
                 gram_file.write(grams.data)
                 gram_counts.append(len(grams))
             advance(len(rows) - done)

@@ -29,9 +29,12 @@ MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 _SAMPLE_DIALOGUES, _SAMPLE_TEXTS = 1000, 2000
 _FOREIGN_DIALOGUES = 0.03
+_ENOUGH_VALIDATION_GROUPS = 100
 _UNKNOWN_NOTED, _UNKNOWN_REFUSED = 0.002, 0.1
 _LAYER_BYTES, _TEMPLATE_LAYER_BYTES = 3_000_000, 12_000_000
 """A default encoder keeps as many layers as fit this much work, in bytes of distinct text times layers."""
+_MOST_ENGLISH_LAYERS = 3
+"""English models also run the meaning check, which leaves time for no more than this."""
 _WORD = regex.compile(r"[\p{L}\p{M}]{3,}")
 
 Settings = TypeVar("Settings", bound=BuildConfig)
@@ -57,6 +60,8 @@ def resolve_defaults(config: TrainConfig, sources: Sequence[Source], device: tor
     config = _choose(config, "epochs", lambda: _epochs(config, sources, device, templates()))
     if turn_wise:
         config = _choose(config, "input_noise", lambda: _input_noise(templates()))
+    config = _choose(config, "cross_validate", lambda: _cross_validate(config, sources))
+    config = _choose(config, "meaning_check", lambda: _meaning_check(sources[0].turns.logs))
     return ResolvedConfig(**dict(config))
 
 
@@ -71,7 +76,10 @@ def _choose(config: Settings, name: str, rule: Callable[[], Choice]) -> Settings
     if getattr(config, name) is not None:
         return config
     value, reason = rule()
-    say(f"Chose {flag(name)} {value}, as {reason}.")
+    if isinstance(value, bool):
+        say(f"Chose {flag(name if value else f'no_{name}')}, as {reason}.")
+    else:
+        say(f"Chose {flag(name)} {value}, as {reason}.")
     return config.model_copy(update={name: value})
 
 
@@ -94,6 +102,8 @@ def _encoder_layers(config: BuildConfig, logs: Sequence[Dialogue], named_by_user
     templates = template_ratio(grams)
     budget = np.interp(templates, (0, 1), (_LAYER_BYTES, _TEMPLATE_LAYER_BYTES))
     layers = max(1 + round(templates), int(budget // size))
+    if config.encoder == ENGLISH and layers >= _MOST_ENGLISH_LAYERS:
+        return Choice(_MOST_ENGLISH_LAYERS, "small logs need what the encoder knows, and more would slow every reply")
     if layers >= available:
         return Choice(available, "small logs need all that the encoder knows")
     return Choice(layers, f"logs with {size / 1e6:.1f} MB or more of distinct text teach the model their own words")
@@ -147,7 +157,25 @@ def _epochs(config: TrainConfig, sources: Sequence[Source], device: torch.device
 
 def _input_noise(templates: float) -> Choice:
     """Without noise, templates are learned by heart, and no other wording is understood."""
-    return Choice(0.05 + 0.45 * templates, f"the template ratio is {templates:.2f}")
+    return Choice(round(0.05 + 0.45 * templates, 3), f"the template ratio is {templates:.2f}")
+
+
+def _cross_validate(config: TrainConfig, sources: Sequence[Source]) -> Choice:
+    """Half of the validation split chooses the epoch, which leaves the other half to judge the advantage."""
+    if not any(source.teaches_advantage for source in sources) and not config.ratings:
+        return Choice(False, "there is no advantage to judge")
+    if config.tuning != "frozen" or config.architecture != "turn-wise" or config.max_minutes:
+        return Choice(False, "training twice more would take too long")
+    groups = sum(len(np.unique(each.turns.logs.clusters[each.turns.split("validation")])) for each in sources)
+    if groups < _ENOUGH_VALIDATION_GROUPS:
+        return Choice(True, f"{groups} held-out dialogues or groups are too few to judge the advantage")
+    return Choice(False, f"{groups:,} held-out dialogues or groups can judge the advantage")
+
+
+def _meaning_check(logs: Sequence[Dialogue]) -> Choice:
+    if _encoder(logs).value == ENGLISH:
+        return Choice(True, "it knows English, as these dialogues seem to be")
+    return Choice(False, "it was taught only English")
 
 
 def template_ratio(grams: Sequence[Grams]) -> float:
@@ -175,7 +203,7 @@ def _training_grams(sources: Sequence[Source]) -> list[Grams]:
     grams = []
     for (logs, number), group in groupby(sample, key=lambda place: place[:2]):
         messages = logs[number].messages
-        grams += [Text.of(messages[position]).grams for _, _, position in group]
+        grams += [Text.of(messages[position]).grams() for _, _, position in group]
     return grams
 
 
@@ -189,7 +217,7 @@ def _distinct_text(logs: Sequence[Dialogue], budgets: dict[Kind, int], enough: i
                 seen.add(text.key)
                 size += min(len(text.string.encode()), 4 * budgets[text.kind])
                 if len(grams) < _SAMPLE_TEXTS:
-                    grams.append(text.grams)
+                    grams.append(text.grams())
         if size > enough:
             break
     return size, grams

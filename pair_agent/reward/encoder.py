@@ -57,6 +57,8 @@ class TextEncoder(nn.Module):
         self.action_backbone: Any = None
         """A model with separate encoders has this second backbone for candidates."""
         self.precision: torch.dtype | None = None
+        self.whole_numbers = True
+        """This is how the model hashes numbers: see `hash_grams`. A model keeps the way that it was trained with."""
         self.size: int = backbone.config.hidden_size
         # A private copy that is never reconfigured, so that threads can share it.
         self._tokens = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
@@ -76,7 +78,7 @@ class TextEncoder(nn.Module):
     @classmethod
     def load(cls, name: str | Path, budgets: dict[Kind, int], layers: int = 0, complete: bool = False) -> "TextEncoder":
         """Load by Hub name or folder, keeping the first `layers` or all. `complete` demands even unused weights."""
-        with _loading(name):
+        with loading(name):
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             if 0 < layers < config.num_hidden_layers:
                 config.num_hidden_layers = layers
@@ -92,7 +94,7 @@ class TextEncoder(nn.Module):
             return cls(backbone, load_tokenizer(name), budgets)
 
     def save(self, folder: Path, of_actions: bool = False) -> None:
-        with _quiet():
+        with quiet():
             (self.action_backbone if of_actions else self.backbone).save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)
 
@@ -175,12 +177,12 @@ class TextEncoder(nn.Module):
 
 
 def count_layers(name: str) -> int:
-    with _loading(name):
+    with loading(name):
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).num_hidden_layers
 
 
 def load_tokenizer(name: str | Path) -> Any:
-    with _loading(name):
+    with loading(name):
         return transformers.AutoTokenizer.from_pretrained(name)
 
 
@@ -226,7 +228,7 @@ def _special_tokens(probe: Encoding, typed: bool) -> tuple[list[Tokens], bool]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Dropping layers is deliberate, so hide the report of unused weights; and restore the caller's settings."""
     logging = transformers.logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -241,9 +243,9 @@ def _quiet() -> Iterator[None]:
 
 
 @contextmanager
-def _loading(name: str | Path) -> Iterator[None]:
+def loading(name: str | Path) -> Iterator[None]:
     try:
-        with _quiet():
+        with quiet():
             yield
     except PairError:
         raise

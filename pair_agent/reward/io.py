@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import orjson
 import torch
 from safetensors import SafetensorError
@@ -11,9 +12,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from xxhash import xxh3_64
 
+from pair_agent import starter
 from pair_agent.errors import PairError
+from pair_agent.reward.call_model import CallModel
 from pair_agent.reward.encoder import TextEncoder
+from pair_agent.reward.evidence import Evidence
 from pair_agent.reward.labels import Veto
+from pair_agent.reward.linear import LinearModel
+from pair_agent.reward.meaning import BACKBONE, MeaningCheck
 from pair_agent.reward.model import PairModel
 from pair_agent.reward.networks import ModelConfig
 from pair_agent.reward.scoring import Calibration
@@ -23,7 +29,9 @@ from pair_agent.runs import TRACKERS, UNFINISHED, FolderKind
 FORMAT_VERSION = 3
 MANIFEST, WEIGHTS, ENCODER, ACTION_ENCODER = "pair.json", "pair.safetensors", "encoder", "action_encoder"
 SUMMARY, IMPORTANCE, CARD = "training.json", "importance.safetensors", "README.md"
-MODEL_FOLDER = FolderKind("a PAIR model", marker=MANIFEST, parts=(ACTION_ENCODER, TRACKERS))
+MEANING = "meaning"
+STARTER = "starter"
+MODEL_FOLDER = FolderKind("a PAIR model", marker=MANIFEST, parts=(ACTION_ENCODER, MEANING, TRACKERS))
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
 _CARD_HEAD = "---\nlibrary_name: pair_agent\npipeline_tag: text-ranking\n"
 
@@ -35,7 +43,21 @@ class Manifest(ModelConfig):
     budgets: dict[Kind, int]
     calibration: Calibration
     veto: Veto
+    whole_numbers: bool
+    meaning_check: bool
+    score_quantiles: list[float]
+    encoder_by_name: tuple[str, int] | None = None  # the starter's folder names its encoder and depth, to stay small
     checksums: dict[str, str]  # of each file that decides a score, by its path in the folder
+
+
+EVIDENCE = {
+    "outcome": "The advantage predicts outcomes",
+    "tool_error": "The advantage predicts tools' errors",
+    "objection": "The advantage predicts users' objections",
+    "error": "A call's structure predicts its error",
+    "harm": "A call's structure predicts outcomes",
+    "near_miss": "A call's structure tells it from one with a wrong value",
+}
 
 
 class Summary(NamedTuple):
@@ -52,6 +74,14 @@ class Summary(NamedTuple):
     trained_on: str = ""
     labels: dict[str, float] = {}  # noqa: RUF012
     """Each label's class is predicted for this share of held-out turns."""
+    evidence: dict[str, Evidence] = {}  # noqa: RUF012
+    """This is how each prediction in `EVIDENCE` fared on groups that neither trained it nor chose its epoch."""
+    fit_weight: float = 1.0
+
+    @property
+    def predicts_outcomes(self) -> bool:
+        """Say whether a part of the score that counts has predicted held-out outcomes."""
+        return any(self.evidence[name].trust for name in ("outcome", "harm") if name in self.evidence)
 
     def describe(self) -> str:
         lines = []
@@ -61,31 +91,48 @@ class Summary(NamedTuple):
                 "of the time. Chance is 10%."
             )
         if self.trust is None:
-            lines.append("Advantage: there were no outcomes to learn it from, so replies are ranked by fit.")
+            lines.append("Advantage: there were no outcomes to learn it from, so it does not count.")
         elif self.trust == 0:
-            lines.append(
-                "Advantage: held-out dialogues were too few or did not bear it out, so replies are ranked by fit."
-            )
+            lines.append("Advantage: held-out dialogues were too few or did not bear it out, so it does not count.")
         else:
             lines.append(
-                f"Advantage: it counts with weight {self.trust:.2f}, as far as it held up on held-out dialogues."
+                f"Advantage: it counts with weight {self.trust:.2f}, as far as it held up on held-out dialogues, and "
+                f"the fit with weight {self.fit_weight:.2f}."
             )
+        lines += [
+            f"{EVIDENCE[name]}: {'yes' if found.trust else 'not shown'} (correlation {found.correlation:.2f} on "
+            f"{found.groups:,} held-out dialogues or groups)."
+            for name, found in self.evidence.items()
+        ]
         lines += [f"Label {name!r}: right on {share:.0%} of held-out turns." for name, share in self.labels.items()]
         return "\n".join(lines)
 
 
-def save_model(model: PairModel, folder: Path) -> None:
-    model.encoder.save(folder / ENCODER)
-    if model.config.separate_encoders:
-        model.encoder.save(folder / ACTION_ENCODER, of_actions=True)
-    save_file(model.learned.state_dict(), folder / WEIGHTS)
-    encoder_files = [path for name in (ENCODER, ACTION_ENCODER) for path in sorted(folder.glob(f"{name}/*"))]
+def save_model(model: PairModel, folder: Path, encoder_name: str | None = None) -> None:
+    """Write a folder that needs no network. With `encoder_name`, pretrained models are named in place of copied."""
+    weights = model.learned.state_dict() | _call_weights(model.calls or CallModel.empty())
+    if encoder_name:  # such a folder ships with the package, so it takes half of the space
+        weights |= {name: x.half() for name, x in weights.items() if name.startswith("network") and x.ndim == 2}
+    else:
+        model.encoder.save(folder / ENCODER)
+        if model.config.separate_encoders:
+            model.encoder.save(folder / ACTION_ENCODER, of_actions=True)
+        if model.meaning:
+            model.meaning.save(folder / MEANING)
+    if model.meaning:
+        weights |= model.meaning.head.state_dict(prefix="meaning.")
+    save_file(weights, folder / WEIGHTS)
+    encoder_files = [path for name in (ENCODER, ACTION_ENCODER, MEANING) for path in sorted(folder.glob(f"{name}/*"))]
     files = [folder / WEIGHTS, *(path for path in encoder_files if path.suffix in (".json", ".safetensors"))]
     manifest = Manifest(
         **model.config.model_dump(),
         budgets=model.encoder.budgets,
         calibration=model.calibration,
         veto=model.veto,
+        whole_numbers=model.encoder.whole_numbers,
+        meaning_check=model.meaning is not None,
+        score_quantiles=model.score_quantiles,
+        encoder_by_name=(encoder_name, model.encoder.backbone.config.num_hidden_layers) if encoder_name else None,
         checksums={path.relative_to(folder).as_posix(): _checksum(path) for path in files},
     )
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
@@ -109,15 +156,39 @@ def load_model(folder: Path) -> PairModel:
             model = PairModel(_load_encoder(folder / ENCODER, manifest), config, manifest.veto)
             if config.separate_encoders:
                 model.encoder.action_backbone = _load_encoder(folder / ACTION_ENCODER, manifest).backbone
+            if manifest.meaning_check:
+                by_name = manifest.encoder_by_name
+                model.meaning = MeaningCheck.pretrained() if by_name else MeaningCheck.load(folder / MEANING)
         weights = load_file(folder / WEIGHTS)
         if not manifest.checksums:
             _check_plausible(weights | model.encoder.state_dict())
+        model.calls = _read_call_model(_take(weights, "calls."))
+        if model.meaning:
+            model.meaning.head.load_state_dict(_take(weights, "meaning."))
         model.learned.load_state_dict(_migrate_weights(weights, manifest.format_version, model))
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         cause = " ".join(str(error).split())[:300]
         raise PairError(f"The model in {folder} is damaged: {cause}. Copy or train it again.") from None
-    model.calibration = manifest.calibration
+    model.calibration, model.score_quantiles = manifest.calibration, manifest.score_quantiles
+    model.encoder.whole_numbers = manifest.whole_numbers
     return model.eval()
+
+
+def _call_weights(calls: CallModel) -> Weights:
+    arrays = calls._asdict() | calls.linear._asdict()
+    return {f"calls.{name}": torch.tensor(x) for name, x in arrays.items() if isinstance(x, np.ndarray)}
+
+
+def _read_call_model(weights: Weights) -> CallModel | None:
+    if not weights:
+        return None
+    arrays = {name: tensor.numpy() for name, tensor in weights.items()}
+    return CallModel(linear=LinearModel(arrays.pop("hashes"), arrays.pop("weights")), **arrays)
+
+
+def _take(weights: Weights, prefix: str) -> Weights:
+    """Remove the weights whose names have this prefix, and return them without it."""
+    return {name.removeprefix(prefix): weights.pop(name) for name in list(weights) if name.startswith(prefix)}
 
 
 def _read_manifest(folder: Path) -> Manifest:
@@ -130,7 +201,8 @@ def _read_manifest(folder: Path) -> Manifest:
         fields |= {"architecture": "turn-wise", "fusion": "concat", "history_tokens": 256, "separate_encoders": False}
         fields |= {"labels": {}, "veto": {}}
     if version < 3:
-        fields |= {"checksums": {}}
+        fields |= {"checksums": {}, "whole_numbers": False, "meaning_check": False, "score_quantiles": []}
+        fields["calibration"] |= {"fit_weight": 1, "fit_bonus": 0, "soundness_offset": 0}
     return Manifest(**fields)
 
 
@@ -146,6 +218,9 @@ def _migrate_weights(weights: Weights, version: int, model: PairModel) -> Weight
 
 
 def _load_encoder(folder: Path, manifest: Manifest) -> TextEncoder:
+    if manifest.encoder_by_name:
+        name, layers = manifest.encoder_by_name
+        return TextEncoder.load(name, manifest.budgets, layers)
     # Without the folder, transformers would look on the Hub. Without the file, it would make up an empty vocabulary.
     if not (folder / "tokenizer.json").is_file():
         raise ValueError(f"it has no {folder.name}/tokenizer.json")
@@ -173,11 +248,13 @@ def _check_plausible(weights: Weights) -> None:
 
 
 def find_folder(name: str | Path) -> Path:
-    """Return a local folder, or download `owner/name[@revision]` from the Hugging Face Hub.
+    """Return a local folder or the starter's, or download `owner/name[@revision]` from the Hugging Face Hub.
 
     A name under a folder that exists, such as a mistyped runs/model, never goes to the Hub.
     """
     folder = Path(name).expanduser()
+    if str(name) == STARTER and not (folder / MANIFEST).exists():
+        return starter.FOLDER
     if not (match := _HUB_NAME.fullmatch(str(name))) or Path(folder.parts[0]).exists():
         return folder
     from huggingface_hub import hf_hub_download, snapshot_download
@@ -207,6 +284,7 @@ def load_importance(folder: Path) -> Weights:
 
 
 def write_summary(summary: Summary, folder: Path, **more: Any) -> None:
+    more["evidence"] = {name: found._asdict() for name, found in summary.evidence.items()}
     (folder / SUMMARY).write_bytes(orjson.dumps(summary._asdict() | more, option=orjson.OPT_INDENT_2))
 
 
@@ -214,7 +292,9 @@ def read_summary(folder: Path) -> tuple[Summary, dict[str, Any]]:
     """Return the summary, and all the fields of its file."""
     try:
         fields = orjson.loads((folder / SUMMARY).read_bytes())
-        return Summary(**{name: fields[name] for name in Summary._fields if name in fields}), fields
+        summary = Summary(**{name: fields[name] for name in Summary._fields if name in fields})
+        evidence = {name: Evidence(**found) for name, found in fields.get("evidence", {}).items()}
+        return summary._replace(evidence=evidence), fields
     except (OSError, ValueError, TypeError) as error:
         raise PairError(f"Cannot read {folder / SUMMARY}: {error}") from None
 
@@ -233,6 +313,7 @@ def model_card(summary: Summary, model: PairModel, tuning: str) -> str:
         f"Dialogues: {summary.training_dialogues:,}, and {summary.validation_dialogues:,} more to validate on",
         f"Architecture: {config.architecture}, width {config.width}, model format {FORMAT_VERSION}",
         f"Encoder: {summary.encoder}, {layers} layers, tuning: {tuning}",
+        *([f"Meaning check: {BACKBONE}, with the adapter of pair_agent"] if model.meaning else []),
         *(f"Vetoes: {name} = {' or '.join(classes)}" for name, classes in model.veto.classes.items()),
     ]
 
@@ -269,5 +350,5 @@ Logs show association: only an A/B test shows that reranking helps. Scores mean 
 `uncertainty` is high. The encoder's own licence applies to its weights.
 
 The folder holds no text from the logs, but for the names of label classes. It holds hashes of their dialogues and of
-their frequent words and word pairs, with which someone could test a guess.
+their frequent words, word pairs and facts about tool calls, with which someone could test a guess.
 """

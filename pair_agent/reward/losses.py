@@ -23,7 +23,7 @@ def compute_losses(output: NetworkOutput, labels: list[Tensor], batch: TrainingB
     terms = {
         "fit": (fit_losses(output.fit, negatives) * weights).mean(),
         "advantage": advantage_loss(output.advantage[:, 0], batch, kind),
-        "anchor": _anchor_loss(output.fit, negatives),
+        "anchor": _anchor_loss(output.fit, negatives, weights > 0),
         "swap": _swap_loss(output.fit, batch.swapped),
     }
     if output.answers is not None:
@@ -63,10 +63,10 @@ def label_losses(labels: list[Tensor], batch: TrainingBatch) -> Tensor:
     return torch.stack([functional.cross_entropy(x[:, 0], y, ignore_index=-1, reduction="none") for x, y in pairs], 1)
 
 
-def _anchor_loss(fit: Tensor, negatives: Tensor) -> Tensor:
+def _anchor_loss(fit: Tensor, negatives: Tensor, belongs: Tensor) -> Tensor:
     """A softmax ignores an offset. This term pins it, so that one calibration serves every prefix."""
     of_negatives = (functional.softplus(fit) * negatives).sum() / negatives.sum().clamp_min(1)
-    return functional.softplus(-fit.diagonal()).mean() + of_negatives
+    return (functional.softplus(-fit.diagonal()) * belongs).mean() + of_negatives
 
 
 def _swap_loss(fit: Tensor, swapped: Index) -> Tensor:

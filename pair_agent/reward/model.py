@@ -1,4 +1,7 @@
-"""A PAIR model: an encoder, a network of any architecture, label heads, and the calibration of their outputs."""
+"""A PAIR model: an encoder, a network, label heads, a model of calls, the meaning check, and their calibration."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -7,12 +10,24 @@ from xxhash import xxh3_64
 
 from pair_agent.dialogue import Message
 from pair_agent.processes import to_device
+from pair_agent.reward.call_model import CallModel
 from pair_agent.reward.data import Batch, HistoryCache
 from pair_agent.reward.encoder import TextEncoder
 from pair_agent.reward.labels import Veto
+from pair_agent.reward.meaning import MeaningCheck
 from pair_agent.reward.networks import NETWORKS, ModelConfig, Network, NetworkOutput
-from pair_agent.reward.scoring import VETO_COST, Calibration, Details
-from pair_agent.reward.text import Index, Text
+from pair_agent.reward.scoring import VETO_COST, Calibration, Details, Signals
+from pair_agent.reward.text import Floats, Index, Text
+
+
+class Prediction(NamedTuple):
+    """This is the network's output for some candidates of one prefix."""
+
+    numbers: Floats  # (candidates, 4) the first fields of `Signals`
+    label_chances: list[Floats]  # (candidates, classes) for each label
+
+    def take(self, candidates: Sequence[int]) -> "Prediction":
+        return Prediction(self.numbers[candidates], [chances[candidates] for chances in self.label_chances])
 
 
 class PairModel(nn.Module):
@@ -25,10 +40,14 @@ class PairModel(nn.Module):
         self.network: Network = NETWORKS[config.architecture](config, encoder.size, dropout)
         self.labels = LabelHeads(config, dropout)
         self.novelty = Novelty(encoder.size)
+        self.calls: CallModel | None = None
+        self.meaning: MeaningCheck | None = None
+        self.score_quantiles: list[float] = []
+        """These are evenly spaced quantiles of the scores of held-out logged actions."""
 
     @property
     def learned(self) -> nn.Module:
-        """Return all the modules but the encoder, which is saved apart."""
+        """Return all the modules that training fits by gradient, but for the encoder, which is saved apart."""
         return nn.ModuleDict({"network": self.network, "labels": self.labels, "novelty": self.novelty})
 
     def train(self, mode: bool = True) -> "PairModel":
@@ -42,6 +61,10 @@ class PairModel(nn.Module):
         digest = xxh3_64(repr((self.encoder.fingerprint(), self.config, self.veto, self.calibration)).encode())
         for weight in self.learned.state_dict().values():
             digest.update(weight.cpu().contiguous().numpy().data)
+        if self.calls:
+            digest.update(self.calls.linear.weights.tobytes())
+        if self.meaning:
+            digest.update(self.meaning.head.weight.detach().cpu().numpy().data)
         return digest.hexdigest()
 
     def text_of(self, candidate: Message) -> Text:
@@ -62,19 +85,34 @@ class PairModel(nn.Module):
         return self.network(batch, choices, self.encoder, vectors)
 
     @torch.no_grad()
-    def details(self, batch: Batch, choices: Index) -> tuple[list[list[Details]], HistoryCache | None]:
-        """Score the candidates that `choices`, (P, K), picks for each prefix. Also return the history so far."""
+    def predict(self, batch: Batch, choices: Index) -> tuple[list[Prediction], HistoryCache | None]:
+        """Run the network on the candidates that `choices`, (P, K), picks. Also return the history for a later turn."""
         batch, vectors = self.vectors_of(batch)
         output = self(batch, choices, vectors)
         fit = output.fit.gather(1, to_device(vectors.device, choices))
-        novelty = self.novelty(batch, choices, vectors)
-        numbers = self.calibration.apply(fit, output.advantage, novelty).tolist()
-        rows = [[Details(zip(Details.FIELDS, values, strict=True)) for values in row] for row in numbers]
-        if self.labels:
-            chances = [logits.softmax(-1).tolist() for logits in self.labels(output)]
-            for prefix, choice in np.ndindex(choices.shape):
-                self._add_labels(rows[prefix][choice], [label[prefix][choice] for label in chances])
-        return rows, output.history
+        numbers = (
+            torch.stack([fit, output.advantage, *self.novelty(batch, choices, vectors)], -1).cpu().double().numpy()
+        )
+        chances = [logits.softmax(-1).cpu().numpy() for logits in self.labels(output)]
+        return [
+            Prediction(row, [label[index] for label in chances]) for index, row in enumerate(numbers)
+        ], output.history
+
+    def details(
+        self, prefix: Sequence[Message], candidates: Sequence[Message], prediction: Prediction, soundness: Floats | None
+    ) -> list[Details]:
+        """Combine the network's prediction, the risks of the calls and the meaning check's logits."""
+        calls = self.calls
+        risks = calls.excess_risks(prefix, candidates) if calls and calls.trust.any() else None
+        signals = Signals(*prediction.numbers.T)._replace(call_risks=risks, soundness=soundness)
+        fields = self.calibration.apply(signals, calls.trust if calls else None)
+        rows = [Details(zip(fields, values, strict=True)) for values in np.column_stack(list(fields.values())).tolist()]
+        for index, details in enumerate(rows):
+            if calls:
+                details["known"] = calls.knows(candidates[index])
+            if prediction.label_chances:
+                self._add_labels(details, [chances[index].tolist() for chances in prediction.label_chances])
+        return rows
 
     def _add_labels(self, details: Details, chances: list[list[float]]) -> None:
         labels = details["labels"] = {
@@ -127,11 +165,11 @@ class Novelty(nn.Module):
         self.mean.add_(shift, alpha=1 - kept)
         self.whitener.copy_(axes * variances.clamp_min(1e-6).rsqrt())
 
-    def forward(self, batch: Batch, choices: Index, vectors: Tensor) -> Tensor:
-        """Return the log distance of each chosen candidate, plus that of its prefix's newest message: (P, K)."""
+    def forward(self, batch: Batch, choices: Index, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the log distance of each chosen candidate, and that of its prefix's newest message: each (P, K)."""
         distances = ((vectors - self.mean) @ self.whitener).square().mean(1).log1p()
         candidates = batch.candidates[choices]
         newest = candidates.copy()  # for an empty prefix, the candidate counts twice
         nonempty = batch.ends > batch.starts[batch.dialogues]
         newest[nonempty] = batch.rows[batch.ends[nonempty] - batch.past_length - 1, None]
-        return distances[to_device(vectors.device, candidates)] + distances[to_device(vectors.device, newest)]
+        return distances[to_device(vectors.device, candidates)], distances[to_device(vectors.device, newest)]

@@ -17,7 +17,7 @@ from pair_agent.reward.config import ResolvedConfig, TrainConfig
 from pair_agent.reward.data import Batch, EncodedLogs, Purpose, Source, Turns
 from pair_agent.reward.labels import Classes, class_indices
 from pair_agent.reward.negatives import Negatives
-from pair_agent.reward.text import SHAPE_BITS, Floats, Index, gather_segments, segment_ids
+from pair_agent.reward.text import SHAPE_BITS, Floats, Index, Mask, gather_segments, segment_ids
 
 SETTLED = 0.5
 """After this share of training, neither expert logs nor a curriculum hold anything back."""
@@ -41,6 +41,7 @@ class EncodedDataset:
     negatives: Negatives
     advantages: Advantages
     weights: Floats  # (actions,)
+    teaches_fit: Mask  # (actions,) an empty action, or one whose tool failed, shows nothing that belongs there
     labels: Index  # (actions, labels)
 
     @classmethod
@@ -54,7 +55,11 @@ class EncodedDataset:
         config: TrainConfig,
     ) -> Self:
         weights = template_weights(encoded, config.template_damping)
-        return cls(source.purpose, encoded, negatives, advantages, weights, class_indices(source.turns, classes))
+        has_words = np.diff(encoded.table.offsets)[encoded.rows[source.turns.actions]] > 0
+        teaches_fit = has_words & (source.feedback.labels["tool_error"] != 1)
+        return cls(
+            source.purpose, encoded, negatives, advantages, weights, teaches_fit, class_indices(source.turns, classes)
+        )
 
     @property
     def turns(self) -> Turns:
@@ -67,7 +72,7 @@ class BatchSizes(NamedTuple):
     max_actions: int = 512
     """A longer dialogue gives a sample of its actions each epoch, which keeps the cost linear in its length."""
     rivals: int = 0
-    """A cross-encoder cannot score all pairs, so each prefix gets only this many negatives."""
+    """Each prefix gets a whole score for this many negatives. A cross-encoder scores no others at all."""
 
     @classmethod
     def for_training(cls, config: TrainConfig, device: torch.device) -> Self:
@@ -80,8 +85,8 @@ class BatchSizes(NamedTuple):
     @classmethod
     def for_validation(cls, config: ResolvedConfig) -> Self:
         if config.architecture == "turn-wise":
-            return cls(160)
-        return cls(config.batch_actions, 2 * config.batch_actions, 15 if config.architecture == "cross" else 0)
+            return cls(160, rivals=7)
+        return cls(config.batch_actions, 2 * config.batch_actions, 15 if config.architecture == "cross" else 7)
 
 
 class TrainingBatch(NamedTuple):
@@ -164,6 +169,7 @@ class BatchSampler:
         weights = target_weights = dataset.weights[actions]
         if dataset.advantages.weights is not None:
             target_weights = weights * dataset.advantages.weights[actions]
+        weights = weights * dataset.teaches_fit[actions]
         return TrainingBatch(
             inputs, choices, actions, swapped, targets, weights, target_weights, dataset.labels[actions]
         )
@@ -173,7 +179,8 @@ class BatchSampler:
         if not self._sizes.rivals:
             return own
         first_swap = candidates - len(swapped)
-        steps = 1 + rng.random((prefixes, first_swap - 1)).argsort(1)[:, : self._sizes.rivals]
+        steps = 1 + rng.random((prefixes, first_swap - 1)).argsort(1)
+        steps = steps[:, np.arange(self._sizes.rivals) % steps.shape[1]]  # a tiny batch offers some rivals twice
         rivals = (own + steps) % first_swap
         rivals[swapped, -1] = np.arange(first_swap, candidates)
         return np.hstack([own, rivals])
@@ -210,6 +217,27 @@ def plan_batches(
     epochs = _plan_epochs(samplers["main"], samplers.get("expert"), samplers.get("replay"), config)
     earlier = samplers.get("replay", samplers["main"]).plan(0) if config.start_from else []
     return Schedule(epochs, _plan_validation(datasets, config, rng), earlier)
+
+
+def plan_folds(datasets: Sequence[EncodedDataset], config: ResolvedConfig, device: torch.device) -> list[Schedule]:
+    """Plan two more runs, which each train on half of the groups and are measured on the other half."""
+    sizes, measuring_sizes = BatchSizes.for_training(config, device), BatchSizes.for_validation(config)
+    usable = [np.flatnonzero(dataset.turns.logs.splits != "test") for dataset in datasets]
+    clusters = [dataset.turns.logs.clusters[dialogues] for dataset, dialogues in zip(datasets, usable, strict=True)]
+    first_half = np.unique(np.concatenate(clusters))[::2]
+    schedules = []
+    for trains_on_first in (True, False):
+        samplers, held_out = {}, []
+        for dataset, dialogues, cluster in zip(datasets, usable, clusters, strict=True):
+            trained_on = np.isin(cluster, first_half) == trains_on_first
+            if trained_on.any():
+                samplers[dataset.purpose] = BatchSampler(dataset, dialogues[trained_on], sizes, config.seed)
+            if not trained_on.all():
+                held_out += BatchSampler(dataset, dialogues[~trained_on], measuring_sizes, config.seed).plan(0)
+        if held_out and "main" in samplers:
+            epochs = _plan_epochs(samplers["main"], samplers.get("expert"), samplers.get("replay"), config)
+            schedules.append(Schedule(epochs, held_out, []))
+    return schedules
 
 
 def _plan_epochs(

@@ -1,26 +1,59 @@
-"""The score's formula: from a network's raw outputs to numbers that mean the same for every prefix."""
+"""The score's formula: from a model's raw signals to numbers that mean the same for every prefix.
 
-from typing import Any
+    score = network_score(fit, advantage) - call_cost(risks) - meaning_cost(soundness)
 
-import torch
+To add a term, give `Signals` a field, fill it in `PairModel.details`, and subtract its cost in `Calibration.apply`.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
 from pydantic import BaseModel, ConfigDict
-from torch import Tensor
-from torch.nn import functional
+from scipy.special import expit, log_expit
+
+from pair_agent.reward.text import Floats
 
 VETO_COST = 1000
 """A veto takes this off a score. No two other scores differ by as much."""
 _FIT_SLACK = 1.5
 """A fit logit may be this far below that of a typical logged reply before it costs much."""
+RISK_WEIGHTS = np.array([1.0, 1.0, 1.5])
+"""A call's risks count in these proportions, in the order of `call_model.RISKS`, before each is trusted or not."""
+_MEANING_WEIGHT = 3.0
+_UNFAMILIAR, _UNFAMILIAR_DISCOUNT = 1.0, 0.95
+"""The fit loses this much of its say as the newest message passes this many deviations of novelty."""
 
 
-def score(relative_fit: Tensor, advantage: Tensor) -> Tensor:
+class Signals(NamedTuple):
+    """These are the uncalibrated outputs for some candidates."""
+
+    fit: Floats
+    advantage: Floats
+    novelty: Floats  # of the candidate
+    prefix_novelty: Floats  # of the prefix's newest message
+    call_risks: Floats | None = None  # (candidates, risks) logits above the typical, and NaN for a reply without calls
+    soundness: Floats | None = None  # the meaning check's logits
+
+
+def network_score(relative_fit: Floats, advantage: Floats, fit_weight: Floats | float, fit_bonus: float = 0) -> Floats:
     """Combine the fit logit, less that of a typical logged reply, with the trusted advantage.
 
     The advantage was only ever shown logged replies, so its praise for a reply that is out of place is discounted.
-    A good fit earns next to nothing, as it would copy the logs' bad habits, but a poor one costs.
+    A poor fit costs. A good one earns only the `fit_bonus`, as it would copy the logs' bad habits.
     """
-    log_in_place = functional.logsigmoid(relative_fit + _FIT_SLACK)
-    return torch.minimum(advantage, advantage * log_in_place.exp()) + log_in_place
+    log_in_place = fit_weight * log_expit(relative_fit + _FIT_SLACK)
+    fit = (1 - fit_bonus) * log_in_place + fit_bonus * fit_weight * relative_fit
+    return np.minimum(advantage, advantage * np.exp(log_in_place)) + fit
+
+
+def call_cost(risks: Floats, trust: Floats) -> Floats:
+    """A call of typical risk costs nothing, as a reply without calls does: putting work off is no gain."""
+    return (np.logaddexp(0, np.nan_to_num(risks)) - np.log(2)) @ (RISK_WEIGHTS * trust)
+
+
+def meaning_cost(soundness: Floats) -> Floats:
+    """A reply that is clearly sound costs nothing, which leaves the choice among such replies to the logs."""
+    return -_MEANING_WEIGHT * log_expit(soundness)
 
 
 class Calibration(BaseModel):
@@ -32,24 +65,45 @@ class Calibration(BaseModel):
     fit_intercept: float
     typical_fit: float
     """This is the median calibrated logit of logged replies. It is high where the logs always say the same thing."""
+    fit_weight: float
+    """The fit counts this much beside the advantage. It is low where what is usual in the logs often goes badly."""
+    fit_bonus: float
+    """This share of the fit counts without a ceiling, for a model that has no advantage to tell good replies apart."""
     trust: float
     """This much of the predicted advantage held up on held-out dialogues."""
     advantage_mean: float
     advantage_scale: float
     novelty_mean: float
     novelty_deviation: float
+    soundness_offset: float
+    """This is added to the meaning check's logits, so that it doubts no more than a few of the logs' good replies."""
 
-    def apply(self, fit: Tensor, advantage: Tensor, novelty: Tensor) -> Tensor:
-        """Return `Details.FIELDS`, stacked on a new last axis."""
-        fit_logit = self.fit_slope * fit + self.fit_intercept
-        trusted = self.trust * advantage
+    def apply(self, signals: Signals, call_trust: Floats | None = None) -> dict[str, Floats]:
+        """Return the numbers of `Details`, by name."""
+        fit_logit = self.fit_slope * signals.fit + self.fit_intercept
+        trusted = self.trust * signals.advantage
+        fit_weight: Floats | float = self.fit_weight
+        if (
+            signals.soundness is not None
+        ):  # after an unfamiliar message the fit only guesses, and the check knows better
+            strangeness = self._deviations(2 * signals.prefix_novelty) - _UNFAMILIAR
+            fit_weight *= 1 - _UNFAMILIAR_DISCOUNT * expit(2 * strangeness)
         fields = {
-            "score": score(fit_logit - self.typical_fit, trusted),
+            "score": network_score(fit_logit - self.typical_fit, trusted, fit_weight, self.fit_bonus),
             "advantage": self.advantage_mean + self.advantage_scale * trusted,
-            "fit": fit_logit.sigmoid(),
-            "uncertainty": torch.sigmoid((novelty - self.novelty_mean) / self.novelty_deviation - 2),
+            "fit": expit(fit_logit),
+            "uncertainty": expit(self._deviations(signals.novelty + signals.prefix_novelty) - 2),
         }
-        return torch.stack([fields[name] for name in Details.FIELDS], -1)
+        if signals.call_risks is not None and call_trust is not None:
+            fields["call_cost"] = call_cost(signals.call_risks, call_trust)
+            fields["score"] -= fields["call_cost"]
+        if signals.soundness is not None:
+            fields["soundness"] = expit(signals.soundness)
+            fields["score"] -= meaning_cost(signals.soundness + self.soundness_offset)
+        return fields
+
+    def _deviations(self, novelty: Floats) -> Floats:
+        return (novelty - self.novelty_mean) / self.novelty_deviation
 
 
 class Details(dict[str, Any]):
@@ -63,6 +117,12 @@ class Details(dict[str, Any]):
     """Above 0.5, the reply is more like what the logs say here than what they say in similar dialogues."""
     uncertainty: float
     """This is near 0.1 for text like the logs', and from 0.5 to 1 for text that is unlike them."""
+    call_cost: float
+    """A model of logs with tool calls takes this off the score. It is negative for a call that is safer than most."""
+    soundness: float
+    """A model with the meaning check gives the chance that the reply has none of the flaws that the check knows."""
+    known: bool
+    """This is False for a call to a tool that training never saw. Models of formats 1 and 2 cannot tell."""
     labels: dict[str, dict[str, float]]
     """A model with label heads gives the chance of each class of each label."""
     vetoed: bool

@@ -16,7 +16,7 @@ from pair_agent.errors import PairError
 from pair_agent.logs.corpus import Hashes, Logs, assign_splits
 from pair_agent.reward.text import Mask
 
-FILE, FORMAT_VERSION = "seen.safetensors", 1
+SEEN, FORMAT_VERSION = "seen.safetensors", 1
 
 
 def turn_keys(dialogue: Dialogue) -> list[tuple[int, int]]:
@@ -44,15 +44,15 @@ class Seen:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        if not (folder / FILE).is_file():
+        if not (folder / SEEN).is_file():
             return cls(np.empty(0, np.uint64), training_settings(folder).get("test_share", 0.0))
         try:
-            arrays = load((folder / FILE).read_bytes())
+            arrays = load((folder / SEEN).read_bytes())
             if arrays["format_version"].item() > FORMAT_VERSION:
-                raise PairError(f"{folder / FILE} has a newer format. Upgrade pair_agent to open it.")
+                raise PairError(f"{folder / SEEN} has a newer format. Upgrade pair_agent to open it.")
             return cls(arrays["hashes"], arrays["test_share"].item())
         except (SafetensorError, KeyError, ValueError) as error:
-            raise PairError(f"{folder / FILE} is damaged: {error}") from None
+            raise PairError(f"{folder / SEEN} is damaged: {error}") from None
 
     def dialogues(self, logs: Logs) -> Mask:
         """Mark the dialogues with the text of one that was seen, or that have grown from one under the same id."""
@@ -94,7 +94,7 @@ def save_seen(folder: Path, sources: Iterable[Logs], earlier: Path | None = None
         "hashes": np.array(sorted(hashes), np.uint64),
         "test_share": np.array([before.test_share]),
     }
-    (folder / FILE).write_bytes(save(arrays))
+    (folder / SEEN).write_bytes(save(arrays))
 
 
 def training_settings(folder: Path) -> dict[str, Any]:

@@ -38,7 +38,19 @@ VALUE_SHAPES = (
 
 # Scripts without spaces go by character. Digits part from letters, so that "3rd" matches "3" and "5pm" matches "5 pm".
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-_WORD = regex.compile(rf"(?V1)[[\p{{L}}\p{{M}}]--[{_UNSPACED}]]+|\p{{N}}+|[{_UNSPACED}.?!。]")
+_LETTERS = rf"[[\p{{L}}\p{{M}}]--[{_UNSPACED}]]+|[{_UNSPACED}.?!。]"
+_WORDS = {
+    True: regex.compile(rf"(?V1){_LETTERS}|(?:(?<![\w.)-])-)?\d+(?:(?<!\.\d+)\.\d+(?!\.?\d))?|\p{{N}}+|\p{{Sc}}"),
+    False: regex.compile(rf"(?V1){_LETTERS}|\p{{N}}+"),
+}
+"""A whole number keeps its sign and its decimals, and a currency's sign is a word. Without, only digits count."""
+_NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
+_NUMBER_SPELLINGS = regex.compile(
+    r"(?<![\d.,])(?:(?P<whole>[1-9]\d{0,2}(?:,\d{3})+)(?:\.(?P<part>\d+))?"  # 1,200.50
+    r"|(?P<whole>\d+)(?:\.(?P<part>\d+)|,(?P<part>\d\d?)))(?![.,]?\d)"  # 10.50 and 10,50
+    rf"|\b(?P<word>{'|'.join(f'{word}|{word.title()}' for word in _NUMBER_WORDS)})\b"
+    r"|(?<!\w)[-−](?P<currency>\p{Sc})(?=\d)|−(?=\d)"
+)
 _HASH_MASK = (1 << 40) - 1
 _CACHED_LETTERS = 40
 
@@ -61,10 +73,9 @@ class Text(NamedTuple):
     def key(self) -> bytes:
         return xxh3_128_digest(f"{self.kind} {self.string}".encode())
 
-    @property
-    def grams(self) -> Grams:
+    def grams(self, whole_numbers: bool = True) -> Grams:
         """A system prompt has none: a reply that shares words with it has not been attentive to anyone."""
-        return hash_grams("" if self.kind == "system" else self.string)
+        return hash_grams("" if self.kind == "system" else self.string, whole_numbers)
 
 
 @dataclass(frozen=True)
@@ -98,11 +109,11 @@ class TextTable:
         return TextTable(self.vectors[rows], self.grams[entries], offsets, tokens)
 
 
-def hash_grams(text: str) -> Grams:
+def hash_grams(text: str, whole_numbers: bool = True) -> Grams:
     """Hash a text's words and word pairs. The hashes keep the names, dates and ids that a sentence vector blurs."""
     text = cut_middle(text, MAX_CHARACTERS)
     text = cut_middle(unicodedata.normalize("NFKC", text), MAX_CHARACTERS)  # normalising can lengthen it
-    found = _WORD.findall(text)
+    found = _WORDS[whole_numbers].findall(normalise_numbers(text) if whole_numbers else text)
     codes = np.array([_cached_code(word) if len(word) < _CACHED_LETTERS else _code(word) for word in found], np.int64)
     words, shapes = codes >> 2, codes & 3
     starts_sentence = np.concatenate([[True], shapes[:-1] == _STOP])[: len(shapes)]
@@ -118,6 +129,19 @@ def hash_grams(text: str) -> Grams:
     return grams
 
 
+def normalise_numbers(text: str) -> str:
+    """Spell equal numbers alike: "1,200.00" as "1200", "10,50" as "10.5", "two" as "2" and "-$5" as "$-5"."""
+
+    def respell(match: regex.Match[str]) -> str:
+        if match["word"]:
+            return str(_NUMBER_WORDS.index(match["word"].lower()))
+        if match["whole"]:
+            return f"{match['whole'].replace(',', '')}.{match['part'] or ''}".rstrip("0").rstrip(".")
+        return f"{match['currency'] or ''}-"
+
+    return _NUMBER_SPELLINGS.sub(respell, text)
+
+
 def cut_middle(text: str, characters: int) -> str:
     """Keep this many characters of a text, half from each end."""
     half = characters // 2
@@ -128,7 +152,7 @@ def _code(word: str) -> int:
     """Return the word's hash, with its shape in the two lowest bits."""
     if word in ".?!。":
         shape = _STOP
-    elif word.isnumeric():
+    elif word.isnumeric() or word[-1].isdigit():
         shape = _NUMBER
     elif word[:1].isupper() and word != "I":
         shape = _CAPITALISED

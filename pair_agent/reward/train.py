@@ -12,20 +12,32 @@ import torch
 from pair_agent.logs.corpus import Logs
 from pair_agent.processes import Processes
 from pair_agent.progress import say
-from pair_agent.reward.advantages import FOLDS, estimate_advantages, step_rewards
+from pair_agent.reward.advantages import FOLDS, estimate_advantages, read_source
+from pair_agent.reward.call_model import CallModel, fit_call_model
 from pair_agent.reward.checkpoints import TrainingRun
 from pair_agent.reward.config import ResolvedConfig, TrainConfig
 from pair_agent.reward.data import Purpose, Source, Turns, VectorCache, encode, read_turns
 from pair_agent.reward.defaults import check_readable, load_encoder, resolve_defaults
 from pair_agent.reward.encoder import PRECISIONS, TextEncoder, tuned
-from pair_agent.reward.io import CARD, Summary, has_own_readme, model_card, save_importance, save_model, write_summary
+from pair_agent.reward.evidence import Evidence
+from pair_agent.reward.io import (
+    CARD,
+    Summary,
+    Weights,
+    has_own_readme,
+    model_card,
+    save_importance,
+    save_model,
+    write_summary,
+)
 from pair_agent.reward.labels import Classes, Veto, find_labels
 from pair_agent.reward.layers import build_vocabulary
+from pair_agent.reward.meaning import MeaningCheck
 from pair_agent.reward.model import PairModel
 from pair_agent.reward.negatives import make_negatives
 from pair_agent.reward.networks import ModelConfig, TurnWiseNetwork
 from pair_agent.reward.ratings import judges_of, read_ratings, with_judged_outcomes, with_ratings
-from pair_agent.reward.sampler import EncodedDataset, Schedule, plan_batches
+from pair_agent.reward.sampler import EncodedDataset, Schedule, plan_batches, plan_folds
 from pair_agent.reward.scoring import Calibration
 from pair_agent.reward.seen import save_seen
 from pair_agent.reward.text import TextTable
@@ -79,17 +91,19 @@ def _train(logs: Any, given: TrainConfig, run: TrainingRun, processes: Processes
     # 3. Make negatives, and encode each distinct text once. 4. Estimate each action's advantage.
     torch.manual_seed(config.seed)
     encoder = _prepare_encoder(sources[0].turns.logs, base, config, processes.device)
+    encoder.whole_numbers = run.whole_numbers
+    meaning = MeaningCheck.pretrained() if config.meaning_check else None
     cache = VectorCache(encoder, config.cache_dir, processes)
     datasets = []
     for source in sources:
         negatives = make_negatives(source.turns, config.seed)
         encoded = encode(source.turns, cache, negatives.messages, with_tokens=config.needs_tokens)
-        advantages = estimate_advantages(source.turns, source.rewards, encoded, config)
+        advantages = estimate_advantages(source, encoded, config)
         if source.purpose == "main":
             advantages = with_ratings(source.turns, advantages, config.ratings)
         datasets.append(EncodedDataset.of(source, encoded, negatives, advantages, classes, config))
 
-    # 5. Fit the network.
+    # 5. Fit the network, and the model of tool calls.
     rng = np.random.default_rng(config.seed)
     model, novelty_texts = _build_model(encoder, datasets, classes, veto, base, config, rng)
     schedule = plan_batches(datasets, config, processes.device, rng)
@@ -97,16 +111,23 @@ def _train(logs: Any, given: TrainConfig, run: TrainingRun, processes: Processes
         model.to(processes.device)
         ewc = base.ewc_penalty(model, encoder_weights, schedule.earlier, config.ewc) if base and config.ewc else None
         trainer = Trainer(model, encoder_weights, ewc, config, processes)
+        untrained = deepcopy(model.learned.state_dict()) if config.cross_validate else {}
         trainer.fit(schedule, run)
+    earlier_calls = (base and base.model.calls) or CallModel.empty()
+    model.calls, evidence = fit_call_model([source.turns for source in sources], earlier_calls, config.seed)
+    model.meaning = meaning and meaning.to(processes.device)
 
     # 6. Calibrate the score on held-out dialogues.
     torch.manual_seed(config.seed)
     _fit_novelty(model, novelty_texts, datasets, base, config)
     validation = trainer.validate(schedule.validation, recompute=config.tunes_encoder)
-    model.calibration = _calibrate(validation, datasets, base, config)
+    judge = _judge(trainer, validation, datasets, untrained)
+    model.calibration = _calibrate(validation, judge, datasets, base, config)
+    validation.calibrate_whole_score(model, sources[0].turns)
 
     # 7. Save.
-    summary = _summarise(model, validation, datasets, base, config, config.description or _file_names(logs))
+    evidence = (judge.evidence() if judge else {}) | evidence
+    summary = _summarise(model, validation, evidence, datasets, base, config, config.description or _file_names(logs))
     run.publish(lambda folder: _save(folder, trainer, summary, schedule, sources, base, run))
     return Trained(summary, sources[0].turns.logs, config)
 
@@ -130,7 +151,7 @@ def _load_source(purpose: Purpose, logs: Any, config: TrainConfig) -> Source:
     turns = _with_validation(read_turns(logs, config))
     if purpose == "main":
         turns = replace(turns, logs=with_judged_outcomes(turns.logs, config.ratings))
-    return Source(purpose, turns, step_rewards(turns, config))
+    return read_source(purpose, turns, config)
 
 
 def _with_validation(turns: Turns) -> Turns:
@@ -205,12 +226,32 @@ def _fit_novelty(
     model.novelty.fit(vectors, kept)
 
 
+def _judge(
+    trainer: Trainer, validation: Validation, datasets: Sequence[EncodedDataset], untrained: Weights
+) -> Validation | None:
+    """Return results on groups whose outcomes neither trained the network nor chose its epoch, if there are any."""
+    model, config, processes = trainer.model, trainer.config, trainer.processes
+    if not config.cross_validate:
+        return validation.half(chooses_epoch=False) if _count_new(datasets, "validation") else None
+    trained, folds = deepcopy(model.learned.state_dict()), []
+    for schedule in plan_folds(datasets, config, processes.device):
+        model.learned.load_state_dict(untrained)
+        fold_trainer = Trainer(model, [], trainer.penalty, config, processes)
+        folds.append(fold_trainer.fit_fold(schedule, trainer.state.best_epoch + 1))
+    model.learned.load_state_dict(trained)
+    return Validation.pooled(folds, like=validation) if folds else None
+
+
 def _calibrate(
-    validation: Validation, datasets: Sequence[EncodedDataset], base: WarmStart | None, config: ResolvedConfig
+    validation: Validation,
+    judge: Validation | None,
+    datasets: Sequence[EncodedDataset],
+    base: WarmStart | None,
+    config: ResolvedConfig,
 ) -> Calibration:
     held_out = _count_new(datasets, "validation")
     advantages = next((each.advantages for each in datasets if each.advantages.scale), datasets[0].advantages)
-    calibration = validation.calibrate(advantages, held_out > 0)
+    calibration = validation.calibrate(advantages, judge)
     if base and not config.replay:  # with replay, the validation has covered the old logs too
         return base.blend_calibration(calibration, held_out, validation.dialogues_with_outcomes if held_out else 0)
     return calibration
@@ -219,6 +260,7 @@ def _calibrate(
 def _summarise(
     model: PairModel,
     validation: Validation,
+    evidence: dict[str, Evidence],
     datasets: Sequence[EncodedDataset],
     base: WarmStart | None,
     config: ResolvedConfig,
@@ -237,6 +279,8 @@ def _summarise(
         trust=model.calibration.trust if model.calibration.advantage_scale else None,
         trained_on="; then ".join(descriptions),
         labels=validation.label_accuracies(model.config.labels) if held_out else {},
+        evidence=evidence,
+        fit_weight=model.calibration.fit_weight,
     )
 
 

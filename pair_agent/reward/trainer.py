@@ -91,6 +91,20 @@ class Trainer:
         _copy(self.best, self.weights)
         self.model.eval()
 
+    def fit_fold(self, schedule: Schedule, epochs: int) -> Validation:
+        """Train for these first epochs of a schedule, with no checkpoint and no choice of epoch. Return the result."""
+        size = self._batches_per_step
+        total_steps = sum(math.ceil(len(epoch) / size) for epoch in schedule.epochs)
+        self.model.train()
+        with progress("Cross-validating", epochs) as advance:
+            for self.state.epoch, specs in enumerate(schedule.epochs[:epochs]):
+                for self.state.batch in range(0, len(specs), size):
+                    self._step(specs[self.state.batch : self.state.batch + size], self.state.step / total_steps)
+                    self.state.step += 1
+                advance()
+        _copy(self.average, self.weights)
+        return self.validate(schedule.validation, recompute=False)
+
     def _loop(self, schedule: Schedule, run: TrainingRun, metrics: MetricsLog) -> None:
         state, size = self.state, self._batches_per_step
         total_steps = sum(math.ceil(len(epoch) / size) for epoch in schedule.epochs)
@@ -183,6 +197,8 @@ class Trainer:
         _copy(self.average, self.weights)
         validation = self.validate(specs, recompute=state.tuned_steps > 0 and not self.model.network.reads_tokens)
         _copy(latest, self.weights)
+        if not self.config.cross_validate:
+            validation = validation.half(chooses_epoch=True)
         if validation.loss < state.best_loss:
             state.best_loss, state.best_epoch = validation.loss, state.epoch
             _copy(self.average, self.best)
@@ -209,6 +225,7 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         return {
+            "whole_numbers": self.model.encoder.whole_numbers,
             "position": asdict(self.state),
             "weights": [weight.detach() for weight in (*self.weights, *self.average, *self.best)],
             "optimiser": self.optimiser.state_dict(),

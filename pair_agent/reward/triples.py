@@ -15,7 +15,7 @@ from pair_agent.errors import PairError
 from pair_agent.files import atomic, is_stream, lines_to
 from pair_agent.logs.corpus import Logs
 from pair_agent.progress import progress
-from pair_agent.reward.advantages import Advantages, estimate_advantages, needs_vectors, step_rewards
+from pair_agent.reward.advantages import SOURCES, Advantages, estimate_advantages, needs_vectors, read_source
 from pair_agent.reward.config import BuildConfig
 from pair_agent.reward.data import VectorCache, encode, read_turns
 from pair_agent.reward.defaults import load_encoder, resolve_encoder
@@ -31,6 +31,7 @@ _SCHEMA = pa.schema(
         "prefix": pa.string(),
         "action": pa.string(),
         "advantage": pa.float64(),
+        "advantage_sources": pa.struct({name: pa.float64() for name in SOURCES}),
         "group": pa.string(),
         "failed_calls": pa.list_(pa.int64()),
     }
@@ -59,12 +60,13 @@ class Triples:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Yield one row for each agent turn. `turn` counts a dialogue's actions from 0."""
-        names, targets = self._schema.names, iter(self.advantages.targets.tolist())
+        names, targets = self._schema.names, enumerate(self.advantages.targets.tolist())
         for dialogue, split in zip(self.logs, self.logs.splits.tolist(), strict=True):
             rendered = [render_message(message) for message in dialogue.messages]
             failed = [[call for call, flag in enumerate(flags) if flag] for flags in failed_calls(dialogue.messages)]
             for turn, index in enumerate(dialogue.actions):
-                action, target = dialogue.messages[index], next(targets)
+                action = dialogue.messages[index]
+                number, target = next(targets)
                 row = dict(action.labels) | {
                     "dialogue_id": dialogue.id,
                     "turn": turn,
@@ -72,10 +74,18 @@ class Triples:
                     "prefix": " ".join(rendered[:index]),
                     "action": action.text,
                     "advantage": None if math.isnan(target) else target,
+                    "advantage_sources": None if math.isnan(target) else self._sources(number),
                     "group": dialogue.group,
                     "failed_calls": failed[index],
                 }
                 yield {name: row.get(name) for name in names}
+
+    def _sources(self, action: int) -> dict[str, float] | None:
+        """Split an advantage by where it came from. That is not known of one that a triples file gave."""
+        parts = self.advantages.parts
+        if self.logs.from_triples:
+            return None
+        return {name: float(parts[name][action]) if name in parts else 0.0 for name in SOURCES}
 
     def write(self, path: Path) -> None:
         """Write JSON Lines, gzipped JSON Lines or Parquet, by the file's name."""
@@ -126,9 +136,9 @@ def build_triples(sources: Any, config: BuildConfig | None = None) -> Triples:
     if taken := set(config.label_field) & set(_SCHEMA.names):
         raise PairError(f"--label-field {taken.pop()!r} has the name of one of the triples' own columns.")
     turns = read_turns(sources, config)
-    rewards = step_rewards(turns, config)
+    source = read_source("main", turns, config)
     encoded = None
-    if needs_vectors(rewards, config):
+    if needs_vectors(source.rewards, config):
         config = resolve_encoder(config, turns.logs)
         encoded = encode(turns, VectorCache(load_encoder(config, turns.logs), config.cache_dir))
-    return Triples(turns.logs, estimate_advantages(turns, rewards, encoded, config), config)
+    return Triples(turns.logs, estimate_advantages(source, encoded, config), config)

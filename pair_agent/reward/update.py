@@ -62,6 +62,8 @@ class WarmStart:
         for name, value in kept.items():
             if getattr(config, name) not in (value, TrainConfig.model_fields[name].default, 0):
                 raise PairError(f"An update keeps its model's {flag(name)}, which is {value}.")
+        if config.meaning_check is None and model.calls:  # a model that was saved since there was a choice
+            kept["meaning_check"] = model.meaning is not None
         if "veto_threshold" not in config.model_fields_set:
             kept["veto_threshold"] = model.veto.threshold
         return config.model_copy(update=kept)
@@ -120,7 +122,7 @@ class WarmStart:
         old = self.model.calibration
         blend = {}
         for name in Calibration.model_fields:
-            of_advantage = name == "trust" or name.startswith("advantage")
+            of_advantage = name in ("trust", "fit_weight", "fit_bonus") or name.startswith("advantage")
             evidence = with_outcomes if of_advantage else held_out
             share = evidence / max(1, evidence + self.summary.validation_dialogues)
             if of_advantage and not old.trust:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -11,19 +11,23 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.optimize import minimize
-from scipy.special import expit, stdtrit
+from scipy.special import expit
+from scipy.stats import rankdata
 from torch import Tensor
 
-from pair_agent.processes import Processes
-from pair_agent.reward.advantages import Advantages
+from pair_agent.processes import Processes, to_device
+from pair_agent.reward.advantages import FOLDS, SOURCES, Advantages
+from pair_agent.reward.data import Turns
+from pair_agent.reward.evidence import Evidence, weigh_evidence
 from pair_agent.reward.losses import fit_losses, label_losses, negative_mask
-from pair_agent.reward.model import PairModel
+from pair_agent.reward.model import PairModel, Prediction
 from pair_agent.reward.sampler import BatchSpec
-from pair_agent.reward.scoring import Calibration
-from pair_agent.reward.text import Floats, Index
+from pair_agent.reward.scoring import Calibration, network_score
+from pair_agent.reward.text import Floats, Index, Mask
 
-_FEWEST_CLUSTERS = 10
-"""With fewer held-out dialogues or groups, even the size of chance cannot be told."""
+_QUANTILE_ACTIONS = 200
+_FIT_WEIGHTS, _FIT_BONUS = (1.0, 0.5, 0.25, 0.12), 0.5
+_DOUBTED_SHARE, _MAX_SOUNDNESS_OFFSET = 0.05, 5
 _EXPLAINED_WORTH = 10
 """In early stopping, a hundredth of the advantage's variance is worth a tenth of a nat of fit."""
 
@@ -32,16 +36,20 @@ _EXPLAINED_WORTH = 10
 class Validation:
     """These are a model's results on held-out batches. An array has one entry for each action, unless it says so."""
 
+    actions: Index  # which actions of the main logs these are, or -1 for those of other logs
     dialogues: Index
     clusters: Index
     targets: Floats
     return_residuals: Floats
+    residual_parts: Floats  # (actions, SOURCES)
     fit_loss: Floats
     fit: Floats
     other_fit: Floats  # a sample of the logits of other logged replies, from similar dialogues
     selection: Floats  # the chance that the logged reply beats nine of those, for actions that have nine
     advantage: Floats
-    novelty: Floats
+    rival_fit: Floats  # (actions, rivals) of replies that belong elsewhere, and of made-up negatives
+    rival_advantage: Floats  # (actions, rivals)
+    novelty: Floats  # (actions, 2) of the action, and of the message before it
     label_loss: Floats  # (actions, labels)
     label_hits: Floats  # (actions, labels) NaN where a turn has no such label
 
@@ -64,14 +72,31 @@ class Validation:
         batches = [batch for _, batch in sorted(chain.from_iterable(processes.gather(measured)))]
         return cls(**{name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]})
 
+    @classmethod
+    def pooled(cls, folds: Sequence["Validation"], like: "Validation") -> "Validation":
+        """Join the results of cross-validation, with each network's advantages scaled to the spread of `like`'s."""
+        scaled = []
+        for fold in folds:
+            mean, factor = fold.advantage.mean(), like.advantage.std() / (fold.advantage.std() or 1)
+            advantage, rival_advantage = ((x - mean) * factor for x in (fold.advantage, fold.rival_advantage))
+            scaled.append(replace(fold, advantage=advantage, rival_advantage=rival_advantage))
+        return cls(**{name: np.concatenate([getattr(fold, name) for fold in scaled]) for name in vars(like)})
+
+    def half(self, chooses_epoch: bool) -> "Validation":
+        """Hide the targets of one half of the groups. One half chooses the epoch, and the other judges the result."""
+        shown: Mask = (self.clusters // (10 * FOLDS) % 2 == 0) == chooses_epoch
+        return replace(
+            self,
+            targets=np.where(shown, self.targets, np.nan),
+            return_residuals=np.where(shown, self.return_residuals, np.nan),
+            residual_parts=np.where(shown[:, None], self.residual_parts, np.nan),
+        )
+
     @property
     def explained(self) -> float:
-        """Return the share of the targets' variance that the best positive multiple of the advantage explains."""
-        known = np.isfinite(self.targets)
-        predictions, targets = self.advantage[known], self.targets[known]
-        if not (known.any() and np.ptp(predictions) and np.ptp(targets)):
-            return 0.0
-        return max(0.0, float(np.corrcoef(predictions, targets)[0, 1])) ** 2
+        """Return the share of the targets' variance that the advantage explains, or 0 if that may be chance."""
+        evidence = weigh_evidence(self.advantage, self.targets, self.clusters)
+        return evidence.correlation**2 if evidence.trust else 0.0
 
     @property
     def loss(self) -> float:
@@ -87,24 +112,80 @@ class Validation:
         columns = zip(names, self.label_hits.T, strict=True)
         return {name: float(np.nanmean(hits)) for name, hits in columns if np.isfinite(hits).any()}
 
-    def calibrate(self, advantages: Advantages, held_out: bool) -> Calibration:
-        """Fit the numbers of the score's formula. An advantage that no `held_out` dialogue checked is not trusted."""
-        known = np.isfinite(self.return_residuals)
-        clusters = self.clusters[known]
-        if len(np.unique(clusters)) < _FEWEST_CLUSTERS and self.dialogues_with_outcomes >= 5 * _FEWEST_CLUSTERS:
-            clusters = self.dialogues[known]  # a few large groups, such as customers, are no reason to ignore outcomes
-        trust = estimate_trust(self.advantage[known], self.return_residuals[known], clusters) if held_out else 0
+    @property
+    def trust(self) -> float:
+        return weigh_evidence(self.advantage, self.return_residuals, self.clusters).trust
+
+    def evidence(self) -> dict[str, Evidence]:
+        """Judge the advantage by each source of targets alone. One that does not count has shown nothing."""
+        columns = {name: x for name, x in zip(SOURCES, self.residual_parts.T, strict=True) if np.isfinite(x).any()}
+        found = {name: weigh_evidence(self.advantage, column, self.clusters) for name, column in columns.items()}
+        return found if self.trust else {name: each._replace(trust=0.0) for name, each in found.items()}
+
+    def calibrate(self, advantages: Advantages, judge: "Validation | None") -> Calibration:
+        """Fit the numbers of the score's formula. The advantage counts as far as it holds up in `judge`."""
+        trust = judge.trust if judge else 0
         slope, intercept = fit_platt(self.fit, self.other_fit)
         return Calibration(
             fit_slope=slope,
             fit_intercept=intercept,
             typical_fit=slope * np.median(self.fit) + intercept,
+            fit_weight=judge.best_fit_weight() if judge and trust else 1,
+            fit_bonus=0 if trust else _FIT_BONUS,
             trust=trust,
             advantage_mean=advantages.mean if trust else 0,
             advantage_scale=advantages.scale,
-            novelty_mean=self.novelty.mean(),
-            novelty_deviation=self.novelty.std() + 1e-2,
+            novelty_mean=self.novelty.sum(1).mean(),
+            novelty_deviation=self.novelty.sum(1).std() + 1e-2,
+            soundness_offset=0,
         )
+
+    def calibrate_whole_score(self, model: PairModel, turns: Turns) -> None:
+        """Set the meaning check's offset and the score's quantiles, from a sample of the logged actions."""
+        rows = np.random.default_rng(0).permutation(np.flatnonzero(self.actions >= 0))[:_QUANTILE_ACTIONS]
+        if not len(rows):
+            return
+        requests = []
+        for action in self.actions[rows]:
+            dialogue = turns.dialogue_of[action]
+            messages, end = turns.logs[dialogue].messages, turns.actions[action] - turns.starts[dialogue]
+            requests.append((messages[:end], messages[end : end + 1]))
+
+        soundness: Sequence[Floats | None] = [None] * len(rows)
+        if model.meaning:
+            soundness = logits = model.meaning.logits(requests)
+            advantage = model.calibration.trust * self.advantage[rows]
+            doubted = np.quantile(np.concatenate(logits)[advantage >= np.median(advantage)], _DOUBTED_SHARE)
+            offset = float(np.clip(-doubted, 0, _MAX_SOUNDNESS_OFFSET))
+            model.calibration = model.calibration.model_copy(update={"soundness_offset": offset})
+
+        numbers = np.column_stack([self.fit, self.advantage, self.novelty])[rows, None]
+        scores = [
+            model.details(*request, Prediction(row, []), logit)[0].score
+            for request, row, logit in zip(requests, numbers, soundness, strict=True)
+        ]
+        model.score_quantiles = np.quantile(scores, np.linspace(0, 1, 100)).tolist()
+
+    def best_fit_weight(self) -> float:
+        """Choose the weight of the fit that does the score's two jobs best, each as a share of the best that any does.
+
+        The score must put logged actions in the order of what followed them, which the fit can spoil. And it must put
+        the better half of them above replies that are out of place, which the advantage cannot do alone.
+        """
+        known = np.isfinite(self.return_residuals)
+        slope, _ = fit_platt(self.fit, self.other_fit)
+        relative_fit = slope * (np.column_stack([self.fit, self.rival_fit])[known] - np.median(self.fit))
+        advantage = self.trust * np.column_stack([self.advantage, self.rival_advantage])[known]
+        residuals = self.return_residuals[known]
+        went_well = residuals >= np.median(residuals)
+        orders, upsets = [], []
+        for weight in _FIT_WEIGHTS:
+            scores = network_score(relative_fit, advantage, weight)
+            orders.append(np.corrcoef(rankdata(scores[:, 0]), residuals)[0, 1])
+            upsets.append(np.mean(scores[went_well, 1:] > scores[went_well, :1]) + 0.01)
+        # The order's share counts half, as a held-out correlation is the noisier of the two.
+        merits = 0.5 * np.array(orders) / max(*orders, 1e-6) + min(upsets) / np.array(upsets)
+        return _FIT_WEIGHTS[merits.argmax()]
 
 
 @torch.no_grad()
@@ -122,16 +203,20 @@ def _measure(model: PairModel, spec: BatchSpec, recompute: bool) -> dict[str, ND
         "other_fit": fit[others][::7],
         "selection": _chance_to_beat_nine(fit, others),
         "advantage": output.advantage[:, 0],
-        "novelty": model.novelty(inputs, batch.choices[:, :1], vectors)[:, 0],
+        "rival_fit": output.fit.gather(1, to_device(fit.device, batch.choices[:, 1:])),
+        "rival_advantage": output.advantage[:, 1:],
+        "novelty": torch.cat(model.novelty(inputs, batch.choices[:, :1], vectors), 1),
         "label_loss": label_losses(labels, batch) if labels else fit[:, :0],
     }
     guesses = np.array([logits[:, 0].argmax(1).tolist() for logits in labels]).reshape(batch.labels.T.shape).T
     dialogues = dataset.turns.dialogue_of[batch.actions]
     return {name: values.double().cpu().numpy() for name, values in measured.items()} | {
+        "actions": batch.actions if dataset.purpose == "main" else np.full(len(batch.actions), -1),
         "dialogues": dataset.turns.logs.digests[dialogues].astype(np.int64),
         "clusters": dataset.turns.logs.clusters[dialogues].astype(np.int64),
         "targets": batch.targets,
         "return_residuals": dataset.advantages.return_residuals[batch.actions],
+        "residual_parts": dataset.advantages.residuals_by_source(batch.actions),
         "label_hits": np.where(batch.labels < 0, np.nan, guesses == batch.labels),
     }
 
@@ -160,18 +245,3 @@ def fit_platt(logged: Floats, others: Floats) -> tuple[float, float]:
 
     slope, intercept = minimize(loss, (1.0, 0.0), jac=True, bounds=[(0.1, 3), (None, None)]).x
     return float(slope), float(intercept)
-
-
-def estimate_trust(predictions: Floats, targets: Floats, clusters: Index) -> float:
-    """Return the slope of held-out targets on predictions, shrunk to 0 as it comes within chance of 0."""
-    if len(np.unique(clusters)) < _FEWEST_CLUSTERS or not np.ptp(predictions):
-        return 0.0
-    x, y = predictions - predictions.mean(), targets - targets.mean()
-    slope = x @ y / (x @ x)
-    if slope <= 0:
-        return 0.0
-    # Turns of one dialogue or group are not independent, so their errors are summed before they are squared.
-    errors = np.bincount(np.unique(clusters, return_inverse=True)[1], x * (y - slope * x))
-    variance = errors @ errors / (x @ x) ** 2 * len(errors) / (len(errors) - 1)
-    critical_t = stdtrit(len(errors) - 1, 0.95)
-    return float(min(slope, 1.5) * max(0, 1 - critical_t**2 * variance / slope**2))

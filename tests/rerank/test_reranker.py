@@ -74,7 +74,7 @@ def test_details_hold_the_score_and_flag_unfamiliar_text(reranker):
     candidates = ["Where are you flying from?", "SELECT name FROM singer ORDER BY age DESC;"]
     familiar, strange = details = reranker.details(DATED, candidates)
     assert [row["score"] for row in details] == reranker.score(DATED, candidates)
-    assert set(familiar) == {"score", "advantage", "fit", "uncertainty"}
+    assert set(familiar) == {"score", "advantage", "fit", "uncertainty", "known"}
     assert 0 <= strange.fit < familiar.fit <= 1
     assert 0 <= familiar.uncertainty < 0.5 < strange.uncertainty <= 1
 
@@ -122,9 +122,11 @@ def test_conversations_that_grow_branch_and_change_score_as_if_read_anew(model_f
             index = rng.randrange(len(messages))
             messages[index] = rng.choice([agent, user])(messages[index]["content"])
         requests.append((list(messages), [message["content"] for message in rng.sample(pool, 3)]))
-    one_by_one = [[list(details.values()) for details in live.details(*request)] for request in requests]
+    one_by_one = [
+        [[details[name] for name in details.FIELDS] for details in live.details(*request)] for request in requests
+    ]
     together = fresh.details_many([Request.parse(*request) for request in requests])
-    together = np.array([[list(details.values()) for details in row] for row in together])
+    together = np.array([[[details[name] for name in details.FIELDS] for details in row] for row in together])
     assert (np.abs(one_by_one - together).max((0, 1)) < 0.03 * together.std((0, 1))).all()
 
 

@@ -13,7 +13,7 @@ REPLIES = ["What date do you fly?", "Where are you flying to?", "Glad I could he
 @pytest.fixture
 def recipe(tiny_encoder):
     """A recipe of the repository, made quick."""
-    small = {"encoder": tiny_encoder, "epochs": 2, "width": 32}
+    small = {"encoder": tiny_encoder, "epochs": 2, "width": 32, "meaning_check": False, "cross_validate": False}
     return lambda name, **changes: TrainConfig.load(RECIPES / f"train_{name}.yaml", **small | changes)
 
 

@@ -8,7 +8,8 @@ from pair_agent import BuildConfig, PairError, TrainConfig, build_triples, train
 from pair_agent.config import flag
 from pair_agent.dialogue import Dialogue, Message
 from pair_agent.reward import defaults
-from pair_agent.reward.data import Source, read_turns
+from pair_agent.reward.advantages import read_source
+from pair_agent.reward.data import read_turns
 from pair_agent.reward.defaults import ENGLISH, MULTILINGUAL, load_encoder, resolve_defaults, resolve_encoder
 
 CHINESE = "你好，我想订一张去北京的机票，请问还有座位吗？"
@@ -26,10 +27,10 @@ def texts(count, vocabulary):
 
 
 def resolved(strings, tiny_encoder, **settings):
-    config = TrainConfig(encoder=tiny_encoder, validation_share=0, test_share=0, **settings)
+    config = TrainConfig(encoder=tiny_encoder, expert=True, validation_share=0, test_share=0, **settings)
     messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(strings)]
     turns = read_turns([{"messages": messages[n : n + 20]} for n in range(0, len(messages), 20)], config)
-    return resolve_defaults(config, [Source("main", turns, turns.rewards)], torch.device("cpu"))
+    return resolve_defaults(config, [read_source("main", turns, config)], torch.device("cpu"))
 
 
 @pytest.mark.parametrize(
@@ -45,6 +46,18 @@ def test_the_default_encoder_follows_the_language_and_is_named(text, expected, c
     assert expected in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("text", "expected"), [("Where is my order, please?", True), (CHINESE, False)])
+def test_the_meaning_check_is_added_to_models_of_english_logs(text, expected, tiny_encoder):
+    assert resolved([text] * 4, tiny_encoder).meaning_check is expected
+
+
+@pytest.mark.parametrize(("dialogues", "expected"), [(100, True), (1300, False)])
+def test_the_advantage_is_cross_validated_when_few_groups_are_held_out(desk, tiny_encoder, dialogues, expected):
+    config = TrainConfig(encoder=tiny_encoder)
+    source = read_source("main", read_turns(desk(dialogues), config), config)
+    assert resolve_defaults(config, [source], torch.device("cpu")).cross_validate is expected
+
+
 def test_an_encoder_that_cannot_read_the_logs_is_refused(tiny_encoder):
     with pytest.raises(PairError, match=r"unknown to .*multilingual"):
         load_encoder(BuildConfig(encoder=tiny_encoder), logs_of(CHINESE))
@@ -52,7 +65,7 @@ def test_an_encoder_that_cannot_read_the_logs_is_refused(tiny_encoder):
 
 @pytest.mark.parametrize(
     ("count", "vocabulary", "encoder", "layers"),
-    [(100, 10**6, None, 6), (13_000, 10**6, None, 3), (13_000, 9, None, 6), (23_000, 10**6, ENGLISH, 6)],
+    [(100, 10**6, None, 3), (20_000, 10**6, None, 2), (20_000, 9, None, 3), (23_000, 10**6, ENGLISH, 6)],
 )
 def test_only_large_varied_logs_cut_a_default_encoder(monkeypatch, count, vocabulary, encoder, layers):
     monkeypatch.setattr(defaults, "foreign_share", lambda *_: 0)
@@ -100,4 +113,4 @@ def test_each_choice_is_printed_and_saved_and_the_saved_settings_repeat_the_run(
 
 def test_built_triples_name_the_encoder_that_was_chosen(desk):
     config = build_triples(desk(20)).config
-    assert (config.encoder, config.encoder_layers) == (ENGLISH, 6)
+    assert (config.encoder, config.encoder_layers) == (ENGLISH, 3)

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-import torch
 
-from pair_agent.reward.scoring import Calibration
-from pair_agent.reward.validation import estimate_trust, fit_platt
+from pair_agent.reward.evidence import weigh_evidence
+from pair_agent.reward.scoring import Calibration, Signals, call_cost
+from pair_agent.reward.validation import Validation, fit_platt
 
 
 def test_platt_recovers_the_true_log_odds():
@@ -16,17 +16,59 @@ def test_platt_recovers_the_true_log_odds():
 def test_an_advantage_is_trusted_as_far_as_it_holds_up():
     rng, clusters = np.random.default_rng(0), np.arange(2000) // 10
     predictions = rng.normal(size=2000)
-    assert estimate_trust(predictions, 0.5 * predictions + rng.normal(size=2000), clusters) == pytest.approx(
-        0.5, abs=0.06
-    )
-    by_chance = [
-        estimate_trust(rng.normal(size=200)[clusters], rng.normal(size=200)[clusters], clusters) for _ in range(100)
-    ]
-    assert np.mean(np.array(by_chance) > 0) < 0.15
+    found = weigh_evidence(predictions, 0.5 * predictions + rng.normal(size=2000), clusters)
+    assert (found.trust, found.groups) == (pytest.approx(0.5, abs=0.06), 200)
+
+
+@pytest.mark.parametrize("groups", [5, 8, 200])
+def test_chance_is_judged_by_groups_however_many_turns_they_have(groups):
+    rng, clusters = np.random.default_rng(0), np.arange(2000) % groups
+    trusts = [weigh_evidence(*rng.normal(size=(2, groups))[:, clusters], clusters).trust for _ in range(300)]
+    assert np.mean(np.array(trusts) > 0) < 0.05
+
+
+def scores(fit, advantage=0.0, prefix_novelty=0.0, soundness=None, **changes):
+    fields = dict.fromkeys(Calibration.model_fields, 0) | {"fit_slope": 1, "fit_weight": 1, "novelty_deviation": 1}
+    arrays = np.broadcast_arrays(np.array(fit, float), advantage, 0.0, prefix_novelty)
+    signals = Signals(*arrays, soundness=soundness and np.array(soundness))
+    return Calibration(**fields | {"trust": 1} | changes).apply(signals)["score"]
 
 
 def test_praise_cannot_rescue_a_reply_that_is_out_of_place():
-    fields = dict.fromkeys(Calibration.model_fields, 0) | {"fit_slope": 1, "trust": 1, "novelty_deviation": 1}
-    fit, advantage = torch.tensor([1.0, -9.0]), torch.tensor([0.0, 4.0])
-    useful, early_farewell = Calibration(**fields).apply(fit, advantage, torch.zeros(2))[:, 0]
+    useful, early_farewell = scores([1, -9], advantage=[0, 4])
     assert useful > early_farewell
+
+
+def test_the_fit_decides_after_a_familiar_message_and_the_meaning_check_after_a_strange_one():
+    echo, plain = scores([2, -6], soundness=[0, 3], prefix_novelty=-0.5)
+    assert echo > plain
+    echo, plain = scores([2, -6], soundness=[0, 3], prefix_novelty=2)
+    assert plain > echo
+
+
+def test_avoiding_a_call_gains_nothing_over_a_typical_one():
+    talk, typical, safe, risky = call_cost(np.array([[np.nan] * 3, [0] * 3, [-3] * 3, [3] * 3]), np.ones(3))
+    assert safe < talk == typical == 0 < risky
+
+
+def held_out(rng, fit_effect, rival_fit):
+    """Results in which returns follow the advantage, and by `fit_effect` the fit."""
+    fit, advantage = 3 * rng.normal(size=4000), 0.3 * rng.normal(size=4000)
+    fields = {name: np.zeros((4000, 3)) for name in Validation.__dataclass_fields__}
+    residuals = advantage + fit_effect * fit + 0.3 * rng.normal(size=4000)
+    fields |= {"fit": fit, "other_fit": fit - 9, "advantage": advantage, "clusters": rng.integers(2**40, size=4000)}
+    fields |= {"targets": residuals, "return_residuals": residuals, "rival_fit": np.full((4000, 3), rival_fit)}
+    return Validation(**fields)
+
+
+def test_held_out_data_turns_the_fit_down_only_where_it_spoils_the_order():
+    rng = np.random.default_rng(0)
+    assert held_out(rng, fit_effect=-0.05, rival_fit=-60).best_fit_weight() <= 0.25
+    assert held_out(rng, fit_effect=0.2, rival_fit=-6).best_fit_weight() == 1
+
+
+def test_no_outcome_both_chooses_the_epoch_and_judges_it():
+    validation = held_out(np.random.default_rng(0), 0, 0)
+    choosing, judging = np.isfinite(validation.half(True).targets), np.isfinite(validation.half(False).return_residuals)
+    assert (choosing != judging).all()
+    assert 0.45 < choosing.mean() < 0.55

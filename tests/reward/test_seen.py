@@ -8,7 +8,7 @@ from pair_agent import BuildConfig, PairError, build_triples, load_logs
 from pair_agent.evaluate.config import EvalConfig
 from pair_agent.evaluate.held_out import HeldOut
 from pair_agent.logs.options import LogOptions
-from pair_agent.reward.seen import FILE, Seen, save_seen
+from pair_agent.reward.seen import SEEN, Seen, save_seen
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 
@@ -38,7 +38,7 @@ def test_dialogues_are_known_in_a_shuffled_superset_whether_trained_as_logs_or_t
     save_seen(tmp_path, [triples if as_triples else logs])
     superset = [chat(number) for number in random.Random(0).sample(range(80), 80)]
     assert seen_ids(tmp_path, superset) == used(logs) and 30 < len(used(logs)) < 50
-    assert b"secret" not in (tmp_path / FILE).read_bytes()
+    assert b"secret" not in (tmp_path / SEEN).read_bytes()
 
 
 def test_a_new_export_may_change_ids_spacing_and_system_prompt_or_add_turns(tmp_path):
@@ -73,6 +73,6 @@ def test_a_model_without_a_record_and_its_updates_are_judged_on_the_test_split_t
 
 
 def test_a_damaged_record_is_an_error(tmp_path):
-    (tmp_path / FILE).write_bytes(b"cut off")
+    (tmp_path / SEEN).write_bytes(b"cut off")
     with pytest.raises(PairError, match="damaged"):
         Seen.load(tmp_path)

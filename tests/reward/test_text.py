@@ -44,3 +44,28 @@ def test_a_7_mb_message_is_trained_on_and_scored_in_under_400_mb(tmp_path, desk,
     train(logs, tmp_path / "model", config)
     Reranker.load(tmp_path / "model").score([{"role": "tool", "content": huge}], [huge, "Thanks."])
     assert peak_megabytes() - before < 400
+
+
+def word_hashes(text):
+    return set(hash_grams(text) >> SHAPE_BITS)
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [("$10.05", "$10.5"), ("-50", "50"), ("$50", "€50"), ("-$50", "$50"), ("10,05", "10,5"), ("1.5", "15")],
+)
+def test_different_numbers_have_different_hashes(one, other):
+    assert word_hashes(f"it is {one} now") != word_hashes(f"it is {other} now")
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [("1,200", "1200"), ("$1,200.00", "$1200"), ("10.50", "10.5"), ("Two", "2"), ("−5", "-5"), ("05", "5")],
+)
+def test_equal_numbers_have_equal_hashes(one, other):
+    assert word_hashes(f"it is {one} now") == word_hashes(f"it is {other} now")
+
+
+@pytest.mark.parametrize("text", ["2027-01-02", "2.1.2027", "ab-2"])
+def test_a_dash_or_dot_inside_a_date_or_id_is_no_sign_or_decimal(text):
+    assert word_hashes("2") <= word_hashes(text)

@@ -75,7 +75,7 @@ def test_a_users_own_triples_teach_a_preference_in_their_units(tmp_path, quick):
 
 
 def test_demonstrations_give_a_model_that_ranks_by_fit(tmp_path, desk, quick):
-    summary = train(desk(300, agent="oracle"), tmp_path / "model", quick(epochs=12, width=64))
+    summary = train(desk(600, agent="oracle"), tmp_path / "model", quick(epochs=10, width=64))
     details = Reranker.load(tmp_path / "model").details(ASKED, REPLIES[:2])
     assert summary.trust is None
     assert [row.advantage for row in details] == [0, 0]
@@ -94,7 +94,7 @@ def test_training_stops_early_and_keeps_its_best_epoch(tmp_path, desk, quick, mo
 
     def spy(self, specs, recompute):
         validation = validate(self, specs, recompute)
-        validated.append((validation.loss, self.model.network.role.detach().clone()))
+        validated.append((validation.half(chooses_epoch=True).loss, self.model.network.role.detach().clone()))
         return validation
 
     monkeypatch.setattr(Trainer, "validate", spy)

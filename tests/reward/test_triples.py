@@ -28,6 +28,7 @@ def test_there_is_one_row_for_each_agent_turn():
         "prefix": f"{prefix} [Agent]: {first['action']} [Tool]: shipped",
         "action": "It has shipped.",
         "advantage": None,
+        "advantage_sources": None,
         "failed_calls": [],
     }
 
@@ -38,7 +39,8 @@ def test_a_written_file_reads_back_as_the_same_triples(tmp_path, desk, name):
     triples.write(tmp_path / name)
     assert [row for _, row in read_records(tmp_path / name)] == list(triples)
     again = build_triples(tmp_path / name)
-    assert [row | {"advantage": 0} for row in again] == [row | {"advantage": 0} for row in triples]
+    masked = {"advantage": 0, "advantage_sources": None}
+    assert [row | masked for row in again] == [row | masked for row in triples]
     assert np.allclose(again.advantages.targets, triples.advantages.targets)
 
 
