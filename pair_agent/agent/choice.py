@@ -163,12 +163,18 @@ class Policy(NamedTuple):
     has_vetoes: bool = False
     good_enough: float | None = None
     """A sample with this score ends the drawing."""
+    only_vetoes: bool = False
+    """Whether the first sample that no veto rules out is all that is wanted, as in the control arm."""
 
     @classmethod
     def of(cls, reranker: "Reranker", config: AgentConfig, rule: VetoRule | None = None) -> "Policy":
         has_vetoes = bool(rule or reranker.model.veto.classes)
         margin, quantiles = getattr(reranker, "margin", MARGIN), getattr(reranker, "score_quantiles", ())
         return cls(config, margin, rule, has_vetoes, good_enough_score(quantiles))
+
+    def without_ranking(self) -> "Policy":
+        config = AgentConfig(n=self.config.n, fallback_reply=self.config.fallback_reply, min_fit=0)
+        return self._replace(config=config, margin=math.inf, only_vetoes=True)
 
 
 class Selection:
@@ -178,7 +184,7 @@ class Selection:
     """
 
     def __init__(self, policy: Policy, history: Sequence[Message], request: Record | None = None) -> None:
-        self.policy, self.history, self._request = policy, history, request or {}
+        self.policy, self.history, self.request = policy, history, request or {}
         self.samples: list[Sample] = []
         self._groups: dict[tuple[Message, Defect | None], list[int]] = {}
         self._details: dict[Message, Details] = {}
@@ -187,7 +193,7 @@ class Selection:
     def add(self, choices: Iterable[Record]) -> None:
         """Add a completion's choices. Samples that differ only in thinking, ids or spacing become one candidate."""
         for choice in choices:
-            sample = read_sample(choice, self._request)
+            sample = read_sample(choice, self.request)
             self._groups.setdefault((sample.action, sample.defect), []).append(len(self.samples))
             self.samples.append(sample)
             if sample.action not in self._ruled_out:

@@ -23,7 +23,7 @@ def serve(
 ) -> None:
     from pair_agent.serve.listen import bind, run
 
-    key = os.environ.get(KEY_VARIABLE)
+    config, key = config.resolved(has_model=bool(model)), os.environ.get(KEY_VARIABLE)
     with bind(config.host, config.port, key, KEY_VARIABLE) as listener:
         from pair_agent.serve.api import build_api
 

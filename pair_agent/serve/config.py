@@ -9,6 +9,7 @@ from pair_agent.agent.config import AgentConfig, UpstreamConfig
 from pair_agent.errors import PairError
 
 KEY_VARIABLE = "PAIR_API_KEY"
+_CLIENTS_TIMEOUT = 600.0
 
 
 class ServeConfig(AgentConfig, UpstreamConfig):
@@ -57,6 +58,13 @@ class ServeConfig(AgentConfig, UpstreamConfig):
             raise ValueError("--shadow-share needs --shadow")
         if self.shadow and (flag := self.first_given("holdout", "veto", "fallback_reply")):
             raise ValueError(f"--shadow changes no reply, so it cannot go with {flag}")
+        return self
+
+    def resolved(self, has_model: bool) -> Self:
+        """A proxy that changes no reply must not cut off a slow one, so by default it waits as long as clients do."""
+        is_passive = self.shadow or not has_model
+        if is_passive and "timeout" not in self.model_fields_set:
+            return self.model_copy(update={"timeout": _CLIENTS_TIMEOUT})
         return self
 
     def check_without_model(self) -> None:

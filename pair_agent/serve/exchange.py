@@ -13,15 +13,17 @@ from starlette.responses import Response
 from pair_agent.agent.choice import Choice
 from pair_agent.agent.config import MAX_SAMPLES
 from pair_agent.agent.generator import total_usage
+from pair_agent.agent.samples import read_sample
 from pair_agent.agent.upstream import Answer
 from pair_agent.dialogue import Message
 from pair_agent.errors import PairError
 from pair_agent.logs.messages import parse_messages
 from pair_agent.logs.records import Record
 from pair_agent.serve.conversations import Conversation
-from pair_agent.serve.forward import write_event
 from pair_agent.serve.limits import validate
 from pair_agent.serve.protocols.base import Protocol, token_counts
+from pair_agent.serve.protocols.responses import input_items
+from pair_agent.serve.streams import write_event
 from pair_agent.serve.wire import HeaderList, json_response, with_headers
 
 _CACHED_CHARACTERS = 100_000_000
@@ -41,6 +43,8 @@ class Previous(NamedTuple):
     conversation: str
     messages: list[Any]
     characters: int
+    replay: Record | None
+    """The upstream never saw a fallback reply. These fields of a request tell it what led there, and what was said."""
 
 
 class ResponseCache:
@@ -53,11 +57,16 @@ class ResponseCache:
     def get(self, response_id: str) -> Previous | None:
         return self._entries.get(response_id)
 
-    def add(self, response_id: str, conversation: str, history: Sequence[Message], reply: Record) -> None:
-        """The reply stays a dict, as the next request's tool results name the ids of its calls."""
-        characters = sum(100 + len(message.text) for message in history) + len(str(reply))
+    def add(self, response_id: str, exchange: "Exchange", reply: Record, is_ours: bool) -> None:
+        """Remember a response. The reply stays a dict, as the next request's tool results name the ids of its calls."""
+        history, replay = exchange.history or [], None
+        if is_ours:
+            said = {"role": "assistant", "content": read_sample({"message": reply}, {}).action.content}
+            earlier = exchange.body.get("previous_response_id")
+            replay = {"previous_response_id": earlier, "input": [*input_items(exchange.body), said]}
+        characters = sum(100 + len(message.text) for message in history) + len(str([reply, replay]))
         self._drop(response_id)
-        self._entries[response_id] = Previous(conversation, [*history, reply], characters)
+        self._entries[response_id] = Previous(exchange.conversation.name, [*history, reply], characters, replay)
         self._characters += characters
         while self._characters > _CACHED_CHARACTERS:
             self._drop(next(iter(self._entries)))
@@ -98,6 +107,8 @@ class Exchange:
                 is_instructed = bool(messages) and messages[0]["role"] == "system"
                 earlier = [m for m in previous.messages if not (is_instructed and getattr(m, "role", "") == "system")]
                 messages = [*messages[:is_instructed], *earlier, *messages[is_instructed:]]
+                if previous.replay:
+                    body = body | previous.replay | {"input": previous.replay["input"] + input_items(body)}
             else:
                 obstacle = obstacle or "previous_response_id"
         try:

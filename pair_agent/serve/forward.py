@@ -1,28 +1,24 @@
-"""The proxy's side of the connection to its one upstream: headers and keys, requests, and streams that pass through."""
+"""Send a client's requests on to the one upstream, with the headers and the key that belong there."""
 
 import json
-import re
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import httpx2
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.requests import Request
 
 from pair_agent.agent.upstream import NOT_JSON, UNREACHABLE, Answer, UpstreamError, upstream_key
 from pair_agent.logs.records import Record
 from pair_agent.serve.config import ServeConfig
 from pair_agent.serve.guard import API_KEY_HEADERS
 from pair_agent.serve.protocols.base import Protocol
-from pair_agent.serve.wire import HeaderList, to_json, while_connected, with_headers
+from pair_agent.serve.wire import to_json
 
 _HOP_BY_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect"}
 _OURS = ("proxy-", "x-pair-", "x-conversation-id")
 _REWRITTEN_IN_REQUESTS = {"host", "accept-encoding"}
 _REWRITTEN_IN_ANSWERS = {"content-length", "content-encoding", "date", "server", "alt-svc"}
-_EVENT_END = re.compile(rb"\r?\n\r?\n")
 
 
 class Upstream:
@@ -139,53 +135,3 @@ async def chunks_of(response: httpx2.Response) -> AsyncIterator[bytes]:
     with _translated_errors():
         async for chunk in response.aiter_bytes():
             yield chunk
-
-
-async def events_of(response: httpx2.Response) -> AsyncIterator[tuple[bytes, Record | None]]:
-    """Yield each server-sent event as soon as it is whole: its bytes, and its data if that is a JSON object."""
-    waiting = b""
-    async for chunk in chunks_of(response):
-        waiting += chunk
-        start = 0
-        for end in _EVENT_END.finditer(waiting, max(len(waiting) - len(chunk) - 3, 0)):
-            yield waiting[start : end.end()], _data_of(waiting[start : end.end()])
-            start = end.end()
-        waiting = waiting[start:]
-    if waiting.strip():
-        yield waiting + b"\n\n", _data_of(waiting)
-
-
-def _data_of(event: bytes) -> Record | None:
-    with suppress(ValueError, RecursionError):
-        data = json.loads(b"\n".join(line[5:] for line in event.splitlines() if line.startswith(b"data:")))
-        return data if isinstance(data, dict) else None
-    return None
-
-
-def write_event(event: Record) -> bytes:
-    """Write a server-sent event. Where its data has a `type`, that is its name too."""
-    name = f"event: {event['type']}\n" if re.fullmatch(r"[\w.]+", str(event.get("type", ""))) else ""
-    return name.encode() + b"data: " + to_json(event) + b"\n\n"
-
-
-class PassedThrough(Response):
-    """Sends each chunk as it comes. Whatever happens, it then closes `resources`, which ends the upstream's work."""
-
-    def __init__(
-        self, chunks: AsyncIterator[bytes], status: int, headers: HeaderList, resources: AsyncExitStack
-    ) -> None:
-        self.status_code, self.raw_headers, self.background = status, [], None
-        self._chunks, self._resources = chunks, resources
-        with_headers(self, headers)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_all() -> None:
-            await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-            async for chunk in self._chunks:
-                await send({"type": "http.response.body", "body": chunk, "more_body": True})
-            await send({"type": "http.response.body"})
-
-        async with self._resources:
-            # After an upstream's error the answer stays unfinished, so the client sees a broken connection.
-            with suppress(ClientDisconnect, UpstreamError):
-                await while_connected(receive, send_all())

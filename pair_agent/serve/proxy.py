@@ -2,10 +2,9 @@
 
 import asyncio
 import itertools
-import math
 import random
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import Coroutine
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +12,7 @@ import httpx2
 from starlette.requests import Request
 from starlette.responses import Response
 
-from pair_agent.agent.choice import Policy, Selection
-from pair_agent.agent.config import AgentConfig
+from pair_agent.agent.choice import Selection
 from pair_agent.agent.generator import total_usage, with_seed_offset
 from pair_agent.agent.samples import read_sample
 from pair_agent.agent.stopping import samples_wanted
@@ -24,7 +22,7 @@ from pair_agent.logs.store import Store, Turn
 from pair_agent.serve.config import ServeConfig
 from pair_agent.serve.conversations import Conversations, as_name, given_name, opts_out
 from pair_agent.serve.exchange import Exchange, ResponseCache, chosen_answer, cost_of, describe_choice
-from pair_agent.serve.forward import PassedThrough, Upstream, answer_headers, chunks_of, events_of, write_event
+from pair_agent.serve.forward import Upstream, answer_headers, chunks_of
 from pair_agent.serve.limits import BodyReader, QueueLimit
 from pair_agent.serve.metrics import Metrics
 from pair_agent.serve.protocols import PROTOCOLS
@@ -32,6 +30,7 @@ from pair_agent.serve.protocols.base import Protocol, record
 from pair_agent.serve.protocols.chat import wants_usage
 from pair_agent.serve.protocols.responses import Responses
 from pair_agent.serve.recorder import Recorder
+from pair_agent.serve.streams import PassedThrough, pass_events
 from pair_agent.serve.wire import HttpError, all_vetoed, busy, log, log_failure, while_connected
 
 if TYPE_CHECKING:  # a proxy that only records has no need of torch
@@ -115,7 +114,7 @@ class Proxy:
 
     async def _rank(self, exchange: Exchange, mode: str, scorer: "Scorer") -> Response:
         """Draw, choose and answer. With vetoes the other modes come here too, and send their first allowed sample."""
-        policy = scorer.policy if mode == "reranked" else _vetoes_only(scorer.policy)
+        policy = scorer.policy if mode == "reranked" else scorer.policy.without_ranking()
         selection = Selection(policy, exchange.history or [], exchange.chat)
         sampler = self._sampler(exchange, is_ranked=mode == "reranked")
         if mode != "unranked":
@@ -184,9 +183,8 @@ class Proxy:
         summary, budget = exchange.summary(mode), Budget(self._limits)
 
         async def finish(answer: Answer, first_token: float | None = None) -> None:
-            number = await self._finish_turn(
-                exchange, answer, summary | cost_of([answer]) | exchange.times(first_token)
-            )
+            report = summary | cost_of([answer]) | exchange.times(first_token)
+            number = await self._finish_turn(exchange, answer, report)
             is_drawn = mode == "shadow" and self._random.random() < self._config.shadow_share
             if scorer and is_drawn and len(self._shadows) < _SHADOW_TURNS:
                 task = asyncio.create_task(self._shadow(exchange, answer, scorer, number))
@@ -196,59 +194,29 @@ class Proxy:
         async with AsyncExitStack() as resources:
             resources.enter_context(self._queue.hold())
             if exchange.body.get("stream"):
-                response = await self._open_stream(exchange, budget)
+                response, hides_usage = await self._open_stream(exchange, budget)
                 resources.push_async_callback(response.aclose)
                 if "json" not in response.headers.get("content-type", ""):
+                    chunks = pass_events(exchange.protocol, response, summary, hides_usage, finish, self._metrics)
                     headers = [*answer_headers(response.headers, keeps_type=True), *exchange.conversation.headers]
-                    return PassedThrough(
-                        self._events(exchange, response, summary, finish), 200, headers, resources.pop_all()
-                    )
-                answer = await self._upstream.finished(exchange.http, exchange.protocol, response)  # it does not stream
+                    return PassedThrough(chunks, 200, headers, resources.pop_all())
+                answer = await self._upstream.finished(exchange.http, exchange.protocol, response)  # it did not stream
             else:
                 answer = await budget.call(lambda: self._upstream.post(exchange.http, exchange.protocol, exchange.body))
         await finish(answer)
         return exchange.respond(answer.body, summary, answer_headers(answer.headers))
 
-    async def _open_stream(self, exchange: Exchange, budget: Budget) -> httpx2.Response:
-        """Open a stream. An A/B test needs its tokens, which a chat stream reports only if it is asked to."""
+    async def _open_stream(self, exchange: Exchange, budget: Budget) -> tuple[httpx2.Response, bool]:
+        """Open a stream, and say whether we added a request for its usage, which an A/B test needs."""
         body = exchange.body
         if self._config.holdout and self._config.record and exchange.protocol.has_n and not wants_usage(body):
             counted = body | {"stream_options": record(body.get("stream_options")) | {"include_usage": True}}
             try:
-                return await budget.call(lambda: self._upstream.open(exchange.http, counted))
+                return await budget.call(lambda: self._upstream.open(exchange.http, counted)), True
             except UpstreamError as error:
                 if error.status not in (400, 422):
                     raise
-        return await budget.call(lambda: self._upstream.open(exchange.http, body))
-
-    async def _events(
-        self, exchange: Exchange, response: httpx2.Response, summary: Record, finish: Any
-    ) -> AsyncIterator[bytes]:
-        """Pass events on. Only the last waits for the store, so that a reply that arrived whole is on disk."""
-        protocol, last, first_token = exchange.protocol, b"", None
-        events: list[Record] = []
-        try:
-            async for raw, event in events_of(response):
-                if event is not None:
-                    events.append(event)
-                    first_token = first_token or (time.monotonic() if protocol.has_output(event) else None)
-                if protocol.is_last(event) if event is not None else b"[DONE]" in raw:
-                    last = raw
-                    break
-                if event and event.get("choices") == [] and event.get("usage") and not wants_usage(exchange.body):
-                    continue  # only we asked for it
-                yield write_event(event | {"pair": summary}) if event is not None and len(events) == 1 else raw
-        except UpstreamError as error:
-            self._metrics.counts["upstream_failures"] += 1
-            log.warning("A stream broke off: the upstream %s.", error.cause)
-            yield write_event(HttpError(error.status, f"The stream broke off. {error}").body())
-            return
-        try:
-            body = protocol.assemble(events)
-            await finish(Answer(body, protocol.chat_choices(body), {}), first_token)
-        except (KeyError, TypeError, AttributeError) as error:
-            log_failure("A stream could not be read, and was not recorded", error)
-        yield last
+        return await budget.call(lambda: self._upstream.open(exchange.http, body)), False
 
     async def _shadow(self, exchange: Exchange, sent: Answer, scorer: "Scorer", number: int | None) -> None:
         """Rank a turn whose first sample has already gone out, and record what would have been sent."""
@@ -277,15 +245,11 @@ class Proxy:
             return None
         sample, reply_id = read_sample(answer.choices[0], {}), as_name(answer.body.get("id")) or None
         if reply_id and isinstance(exchange.protocol, Responses) and not exchange.obstacle:
-            self.responses.add(reply_id, exchange.conversation.name, exchange.history, sample.message)
+            self.responses.add(
+                reply_id, exchange, sample.message, is_ours=selection is not None and "chosen" not in report
+            )
         stored = {name: value for name, value in report.items() if name != "conversation_id"}
         turn = Turn(stored, selection.actions if selection else (), reply_id)
         return await self._conversations.record(
             exchange.http.headers, exchange.conversation, exchange.history, sample.action, turn
         )
-
-
-def _vetoes_only(policy: Policy) -> Policy:
-    """Make a policy for which any allowed sample is good enough, and none is better."""
-    config = AgentConfig(n=policy.config.n, fallback_reply=policy.config.fallback_reply, min_fit=0)
-    return policy._replace(config=config, margin=math.inf, good_enough=-math.inf)

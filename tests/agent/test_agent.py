@@ -138,3 +138,10 @@ def test_a_later_round_that_hangs_or_fails_leaves_the_earlier_samples(reranker, 
     generator = OpenAIGenerator("m", upstream.url, timeout=600, retries=0, straggler_seconds=0.1)
     assert Agent(reranker, generator).reply(DATE_KNOWN).text == "Hello."
     assert len(upstream.bodies) == 2
+
+
+def test_where_there_are_tools_a_first_sample_that_only_talks_does_not_end_the_drawing(reranker, upstream, monkeypatch):
+    monkeypatch.setattr(choice_module, "good_enough_score", lambda _: -99)
+    upstream.replies = ["Your booking is done.", *[call("{}")] * 7]
+    choice = Agent(reranker, OpenAIGenerator("m", upstream.url)).reply(DATE_KNOWN, tools=[{"name": "find"}])
+    assert choice.message["tool_calls"] and upstream.dealt == 4

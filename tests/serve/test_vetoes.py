@@ -79,3 +79,11 @@ def test_a_rule_that_cannot_be_used_stops_the_start(guarded):
         guarded(veto="missing.py:check")
     with pytest.raises(PairError, match="cannot go with --veto"):
         guarded(shadow=True)
+
+
+def test_a_conversation_goes_on_from_the_id_of_a_fallback_reply(guarded, upstream):
+    upstream.replies, client = [USEFUL], guarded(fallback_reply="Hold on.")
+    first = client.post("/v1/responses", json={"model": "m", "input": "Hi"}).json()
+    client.post("/v1/responses", json={"model": "m", "input": "Well?", "previous_response_id": first["id"]})
+    assert [item["content"] for item in upstream.bodies[-1]["input"]] == ["Hi", "Hold on.", "Well?"]
+    assert not upstream.bodies[-1].get("previous_response_id")

@@ -18,6 +18,9 @@ class ChatCompletions(Protocol):
     def chat_request(self, body: Record) -> Record:
         return body
 
+    def obstacle(self, body: Record) -> str | None:
+        return "audio" if body.get("audio") else None
+
     def chat_choices(self, answer: Record) -> list[Record]:
         return chat_choices(answer)
 

@@ -24,12 +24,13 @@ class Responses(Protocol):
     path = "/responses"
 
     def chat_request(self, body: Record) -> Record:
-        given = body.get("input")
-        messages = [{"role": "user", "content": given}] if isinstance(given, str) else _chat_messages(records(given))
+        messages = _chat_messages(input_items(body))
         if isinstance(body.get("instructions"), str):
             messages.insert(0, {"role": "system", "content": body["instructions"]})
         # Tools, the tool choice and the format differ from the chat form only in not being wrapped.
         request = {name: body.get(name) for name in ("tools", "tool_choice", "parallel_tool_calls")}
+        if str(record(request["tool_choice"]).get("type")).endswith(("_search", "_preview")):
+            request["tool_choice"] = None  # the server makes that call itself
         return request | {"messages": messages, "response_format": record(body.get("text")).get("format")}
 
     def obstacle(self, body: Record) -> str | None:
@@ -37,9 +38,11 @@ class Responses(Protocol):
             return "background"
         if body.get("conversation"):  # each sample would be appended to it
             return "conversation"
+        if body.get("prompt"):  # a stored prompt has messages and tools that we cannot see
+            return "prompt"
         if any(not str(tool.get("type")).startswith(_HARMLESS_TOOLS) for tool in records(body.get("tools"))):
             return "hosted_tools"
-        items = records(body.get("input"))
+        items = input_items(body)
         if any(item.get("type") == "item_reference" or item.keys() == {"id"} for item in items):
             return "item_reference"
         return None
@@ -94,6 +97,11 @@ class Responses(Protocol):
 
     def is_last(self, event: Record) -> bool:
         return event.get("type") in _LAST_EVENTS
+
+
+def input_items(body: Record) -> list[Record]:
+    given = body.get("input")
+    return [{"role": "user", "content": given}] if isinstance(given, str) else records(given)
 
 
 def _chat_messages(items: list[Record]) -> list[Record]:
