@@ -1,5 +1,5 @@
 # pair serve MODEL --config recipes/serve_proxy.yaml
-# The best of 8 from a local OpenAI-compatible server, as an A/B test. Requests need an X-Conversation-Id header.
+# The best of up to 8 samples from a local OpenAI-compatible server, as an A/B test.
 upstream: http://localhost:11434/v1
 n: 8
 temperature: 0.9

@@ -1,4 +1,4 @@
-"""Settings of the best-of-N agent, and of the language model that it draws from."""
+"""The settings of the best-of-N agent, and of the language model that it draws from."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -22,7 +22,7 @@ class UpstreamConfig(Config):
     model_config = ConfigDict(title="Language model")
 
     upstream: str | None = None
-    """The URL of an OpenAI-compatible server, as in http://localhost:11434/v1. Its key is $PAIR_UPSTREAM_KEY."""
+    """The language model's server, as in http://localhost:11434/v1. Its key is $PAIR_UPSTREAM_KEY."""
     llm: str | None = None
     """The language model: its name at the upstream, or without one a Hugging Face name or a folder."""
     timeout: PositiveFloat = 60

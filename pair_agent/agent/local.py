@@ -12,7 +12,7 @@ import torch
 from jinja2 import TemplateError
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
-from transformers import LogitsProcessorList, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
+from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from pair_agent.agent.decoder import Transcript, add_replies, read_past
 from pair_agent.agent.generator import Draw, as_chat
@@ -142,7 +142,10 @@ class LocalGenerator:
         top_k = sampling.top_k if sampling.temperature else 1
         warpers: list[Any] = [TopKLogitsWarper(top_k)] if top_k else []
         warpers += [TopPLogitsWarper(sampling.top_p)] if sampling.top_p < 1 else []
-        return LogitsProcessorList(warpers)(None, logits / (sampling.temperature or 1))
+        logits = logits / (sampling.temperature or 1)
+        for warper in warpers:
+            logits = warper(None, logits)
+        return logits
 
     def _is_finished(self, stops: list[str], reply: list[int]) -> bool:
         if reply[-1] in self._ends:

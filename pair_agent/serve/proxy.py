@@ -36,6 +36,7 @@ from pair_agent.serve.wire import HttpError, all_vetoed, busy, log, log_failure,
 if TYPE_CHECKING:  # a proxy that only records has no need of torch
     from pair_agent.serve.scorer import Scorer
 
+_EQUAL_TURNS = 20
 _SHADOW_TURNS = 16
 """The most turns that are scored in the background at once. Further ones are left out."""
 
@@ -58,6 +59,7 @@ class Proxy:
         self._one_choice: dict[str, float] = {}
         self._shadows: set[asyncio.Task[None]] = set()
         self._random = random.Random(config.seed)
+        self._has_seen_variety = False
         self.responses = ResponseCache()
 
     async def reply(self, http: Request, protocol: Protocol, scorer: "Scorer | None") -> Response:
@@ -146,10 +148,11 @@ class Proxy:
             if not await self._score(selection, choices, scorer):
                 return
             count = samples_wanted(selection, asked)
+        self._has_seen_variety |= len(selection.actions) > 1
         if len(selection.samples) > 1 and len(selection.actions) == 1:
             self._metrics.counts["all_equal"] += 1
-            if self._metrics.counts["all_equal"] in (1, 100):
-                log.warning("All samples were equal. If they always are, see --temperature.")
+            if self._metrics.counts["all_equal"] == _EQUAL_TURNS and not self._has_seen_variety:
+                log.warning("No two samples have differed so far. If the upstream does not sample, see --temperature.")
 
     async def _score(self, selection: Selection, choices: list[Record], scorer: "Scorer") -> bool:
         """Add samples and score them. If that fails, the choice is made without scores, and vetoes fail closed."""

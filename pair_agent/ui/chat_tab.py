@@ -1,4 +1,4 @@
-"""The Chat tab: a conversation with the agent, and each turn's candidates."""
+"""The Chat tab holds a conversation with the agent, and shows each turn's candidates."""
 
 import uuid
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The demo model's logs: the booking simulator, with customers who type freely and an agent that talks like an LLM."""
+"""Simulate the demo model's logs, with customers who type freely and an agent that talks like a language model."""
 
 import functools
 import random
@@ -39,7 +39,7 @@ def typed_logs(dialogues: int) -> Iterator[Dialogue]:
 
 
 class _Visitor(Booking):
-    """Less patient than the simulator's customer, and apt to say it all at once or to ignore a question."""
+    """This customer is less patient than the simulator's, and apt to say it all at once or to ignore a question."""
 
     def __init__(self, seed: str) -> None:
         super().__init__(seed, "flights")
@@ -70,7 +70,7 @@ class _Visitor(Booking):
 
 
 def _reply(visitor: Booking, rng: random.Random) -> str:
-    """The right move two times in three. Otherwise it asks again, stalls, or gets a detail wrong."""
+    """Make the right move two times in three. Otherwise ask again, stall, or get a detail wrong."""
     move = rng.choices(list(_MOVES), list(_MOVES.values()))[0]
     if visitor.missing == ["passengers"] and rng.random() < 0.3:  # a language model's commonest slip, and easy to miss
         move = "misconfirm"
@@ -113,12 +113,12 @@ def _mistaken(goal: dict[str, str], wrong: list[str], rng: random.Random) -> dic
 
 
 def _phrases(slots: list[str], values: dict[str, str], rng: random.Random) -> str:
-    """Details as the end of a sentence, such as " to Oslo on March 3"."""
+    """Write details as the end of a sentence, such as " to Oslo on March 3"."""
     return "".join(" " + _words(f"phrase.{slot}", rng).format(values[slot]) for slot in slots)
 
 
 def _words(key: str, rng: random.Random) -> str:
-    """A pattern from under a dotted key, with one choice made at each (this|that)."""
+    """Draw a pattern from under a dotted key, and make one choice at each (this|that)."""
     text, found = rng.choice(functools.reduce(dict.__getitem__, key.split("."), book())), 1
     while found:
         text, found = _ALTERNATIVES.subn(lambda match: rng.choice(match[1].split("|")), text)
@@ -126,7 +126,7 @@ def _words(key: str, rng: random.Random) -> str:
 
 
 def _retyped(dialogue: Dialogue, rng: random.Random) -> Dialogue:
-    """The same, with places, dates and spellings that the simulator's keyword rules would not understand."""
+    """Rewrite a dialogue with places, dates and spellings that the simulator's keyword rules would not understand."""
     places = dict(zip(CITIES, rng.sample([*CITIES, *book()["places"].split(", ")], len(CITIES)), strict=True))
 
     @functools.cache

@@ -1,4 +1,4 @@
-"""The Inspect tab: each turn's credit in a given conversation, and how other replies would have scored."""
+"""The Inspect tab shows each turn's credit in a given conversation, and how other replies would have scored."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +20,7 @@ MAX_DIALOGUES, MAX_MESSAGES, MAX_REPLIES = 200, 500, 64
 
 
 def read_pasted(text: str) -> Dialogue:
-    """A transcript, or JSON messages. It is never taken for the name of a file."""
+    """Read a transcript, or JSON messages. The text is never taken for the name of a file."""
     if not (text := text.removeprefix("\ufeff").strip()):
         raise PairError("Paste a conversation first.")
     try:

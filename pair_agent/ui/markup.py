@@ -1,4 +1,4 @@
-"""The demo's HTML, in which text from users and models stays text, and how its errors reach the page."""
+"""Render the demo's HTML, in which text from users and models stays text, and show its errors in the page."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The demo's Review tab: `pair review` in a browser. Text from the logs appears in text boxes only."""
+"""The Review tab is `pair review` in a browser. Text from the logs appears in text boxes only."""
 
 import tempfile
 from dataclasses import dataclass, field

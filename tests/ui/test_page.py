@@ -61,7 +61,7 @@ def test_two_tabs_chat_save_and_inspect_behind_a_password(browser, model_folder,
         expect(second.locator("#conversation .pair-message")).to_have_text([MARKUP, MARKUP])
         assert upstream.bodies[-1]["messages"] == DATE_KNOWN
 
-        upstream.faults = [(500, {"error": {"message": MARKUP}})]
+        upstream.faults = [(500, {"error": {"message": MARKUP}})] * 2
         second.get_by_placeholder("Your message").fill("Kept")
         second.keyboard.press("Enter")
         expect(second.get_by_text(f"failed (500): {MARKUP}")).to_be_visible()
