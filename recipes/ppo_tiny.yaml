@@ -6,6 +6,7 @@ simulate: 12000
 pair_dialogues: 1500
 pair_encoder_layers: 2
 pair_epochs: 8
+pair_meaning_check: false
 model: tiny
 sft_epochs: 2
 sft_step_dialogues: 16

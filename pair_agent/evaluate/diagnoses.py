@@ -1,4 +1,4 @@
-"""Ways in which a model goes wrong, each with its evidence and its remedy."""
+"""Ways in which a model goes wrong: the near misses that it fails to catch, and faults with their remedies."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -8,13 +8,21 @@ from scipy.stats import rankdata
 
 from pair_agent.evaluate.failures import Example
 from pair_agent.evaluate.metrics import MARGIN, Figures, beyond_prefix, selection
+from pair_agent.evaluate.sample import Sample
 from pair_agent.evaluate.scoring import ScoredTurns
-from pair_agent.evaluate.stats import Estimate, spearman
+from pair_agent.evaluate.stats import Estimate, mean, spearman, successes
+from pair_agent.progress import progress
+from pair_agent.rerank.reranker import Request, Reranker
+from pair_agent.reward.call_model import RISKS
+from pair_agent.reward.model import PairModel
+from pair_agent.reward.near_misses import KINDS, sample_near_misses
 from pair_agent.reward.text import Floats
 
 _LEAST_SPREAD = 0.02
 _BIAS = 0.3
 _SELECTION_GAP = 0.15
+_NEAR_MISSES_OF_A_KIND, _FEWEST_NEAR_MISSES = 40, 10
+_NEAR_MISS_DIALOGUES = 300
 
 
 @dataclass(frozen=True)
@@ -38,13 +46,35 @@ class NearMissResult:
     """Its action is the sound reply, and the flawed one that beat it by most comes after."""
 
 
-def diagnose(scored: ScoredTurns, seen: ScoredTurns | None, figures: Figures) -> dict[str, Diagnosis]:
+def check_near_misses(reranker: Reranker, sample: Sample, seed: int) -> dict[str, NearMissResult]:
+    """Plant flaws in held-out dialogues. Those that failed are left out if possible, as their replies may be flawed."""
+    indices = sample.chosen[successes(sample.logs.outcomes)[sample.chosen] != 0]
+    indices = (indices if len(indices) >= _FEWEST_NEAR_MISSES else sample.chosen)[:_NEAR_MISS_DIALOGUES]
+    dialogues = [sample.logs[index] for index in indices.tolist()]
+    near_misses = sample_near_misses(dialogues, _NEAR_MISSES_OF_A_KIND, seed, for_test=True)
+    results = {}
+    with progress("Scoring near misses", len(KINDS)) as advance:
+        for kind, title in KINDS.items():
+            pairs = [each for each in near_misses if each.kind == kind]
+            if len(pairs) >= _FEWEST_NEAR_MISSES:
+                rows = reranker.details_many([Request(each.prefix, [each.good, each.bad]) for each in pairs])
+                margins = np.array([good.score - bad.score for good, bad in rows])
+                clusters = sample.logs.clusters[indices[[each.dialogue for each in pairs]]]
+                caught = mean((np.sign(margins) + 1) / 2, clusters)
+                worst = pairs[margins.argmin()]
+                shown = Example(dialogues[worst.dialogue].id, worst.prefix[-2:], worst.good, worst.bad)
+                results[kind] = NearMissResult(title, len(pairs), caught, shown if margins.min() < 0 else None)
+            advance()
+    return results
+
+
+def diagnose(scored: ScoredTurns, seen: ScoredTurns | None, figures: Figures, model: PairModel) -> dict[str, Diagnosis]:
     """Run every check. `seen` are dialogues that the model trained on."""
     counts = Counter(reply.text for reply in scored.sample.replies)
     frequencies = np.array([counts[reply.text] for reply in scored.sample.replies], float)
     return {
         "collapsed_scores": _collapsed(scored),
-        "no_advantage": _no_advantage(scored),
+        "no_advantage": _no_advantage(scored, model),
         "overfitting": _overfitting(seen, figures),
         "length_bias": _bias(
             scored,
@@ -77,14 +107,14 @@ def _collapsed(scored: ScoredTurns) -> Diagnosis:
     )
 
 
-def _no_advantage(scored: ScoredTurns) -> Diagnosis:
+def _no_advantage(scored: ScoredTurns, model: PairModel) -> Diagnosis:
     title = "Nothing learned from outcomes"
     remedy = "Train on more conversations whose outcomes differ, or add ratings with `pair label` or `pair review`."
     if not scored.sample.has_outcomes:
         return Diagnosis(title, None, "These conversations have no outcomes that differ.", remedy)
-    if np.ptp(scored.pair.advantage):
+    if np.ptp(scored.pair.advantage) or (model.calls and model.calls.trust[RISKS.index("harm")]):
         return Diagnosis(title, False, "The model expects some replies to lead to better outcomes than others.", remedy)
-    return Diagnosis(title, True, "The model only prefers replies like the logged agent's, bad habits too.", remedy)
+    return Diagnosis(title, True, "It prefers replies like the logged agent's, whether or not those helped.", remedy)
 
 
 def _overfitting(seen: ScoredTurns | None, figures: Figures) -> Diagnosis:

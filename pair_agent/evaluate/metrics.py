@@ -70,8 +70,8 @@ class Figures:
         return bool(self.beyond_prefix) and self.beyond_prefix["pair"].low > MARGIN
 
 
-def measure(scored: ScoredTurns, shuffled: Scores, ratings: Floats) -> Figures:
-    """Compute all the figures. `ratings` has an entry for each action of the sample."""
+def measure(scored: ScoredTurns, shuffled: Scores, ratings: Floats, rated_scores: Floats) -> Figures:
+    """Compute all the figures. `ratings`, for each action of the sample, meet PAIR's `rated_scores` of its turns."""
     sample, actions, is_open = scored.sample, scored.actions, scored.is_open
     clusters = sample.clusters[actions]
     scores = scores_by_scorer(scored, shuffled)
@@ -99,7 +99,8 @@ def measure(scored: ScoredTurns, shuffled: Scores, ratings: Floats) -> Figures:
     groups = rivals(sample.prefix_keys[actions], keys, ratings)
     agreements = {}
     if len(np.unique(ratings[np.isfinite(ratings)])) > 1:
-        agreements = {name: agreement(values[:, 0], ratings, groups, keys, clusters) for name, values in scores.items()}
+        logged = {name: values[:, 0] for name, values in scores.items()} | {"pair": rated_scores}
+        agreements = {name: agreement(values, ratings, groups, keys, clusters) for name, values in logged.items()}
 
     return Figures(
         turns=len(actions),

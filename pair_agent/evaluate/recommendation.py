@@ -11,6 +11,8 @@ from scipy.special import ndtri
 from pair_agent.evaluate.diagnoses import Diagnosis, NearMissResult
 from pair_agent.evaluate.metrics import LEVEL, MARGIN, Figures
 from pair_agent.evaluate.stats import FEWEST_CLUSTERS, Estimate
+from pair_agent.reward.io import Summary
+from pair_agent.reward.model import PairModel
 
 Recommendation = Literal["test", "shadow", "do-not-ship"]
 
@@ -26,21 +28,39 @@ RIVALS = {
 }
 _HOPELESS, _WEAK_KIND, _SOUND = 0.6, 0.7, 0.75
 """These are shares of near misses caught: over all kinds, of one kind, and over all kinds again. Chance is 0.5."""
+_FEWEST_KINDS = 3
 _SELECTION_LEAD = 0.05
 _WEAKEST_SIGNAL, _USUAL_SIGNAL = 0.05, 0.1
 """More logs are reckoned for a correlation of at least the first, or for the second if none can be measured yet."""
 _MOSTLY = 0.75
+_ENOUGH_GROUPS = 30
+"""With fewer new dialogues or groups, training's own test is the better guide, if it had more."""
 _Z_LEVEL, _Z_POWER = ndtri((1 + LEVEL) / 2), ndtri(0.8)
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Findings:
     figures: Figures
     near_misses: Mapping[str, NearMissResult]
     diagnoses: Mapping[str, Diagnosis]
     dialogues: int
     """So many were scored."""
     from_triples: bool = False
+    training: Summary | None = None
+    """This is what training found, if these are the logs that the model was trained on."""
+
+    @property
+    def cross_validated_groups(self) -> int:
+        """Training tested its predictions of outcomes on so many groups. It is 0 unless the decision rests on that."""
+        tested = self.training.evidence if self.training else {}
+        groups = max((tested[name].groups for name in ("outcome", "harm") if name in tested), default=0)
+        return groups if self.figures.turns and self.figures.open_clusters < min(groups, _ENOUGH_GROUPS) else 0
+
+    @property
+    def has_signal(self) -> bool:
+        if self.training and self.cross_validated_groups:
+            return self.training.predicts_outcomes
+        return self.figures.has_signal
 
     @property
     def near_misses_caught(self) -> float:
@@ -69,26 +89,26 @@ class Decision:
         return f"Roughly {self.more_logs:,} more conversations with outcomes would show whether PAIR's choices help."
 
 
-def decide(evidence: Evidence, model: str) -> Decision:
+def decide(findings: Findings, model: str) -> Decision:
     """Recommend a test only if better-scored replies go with better results, and nothing speaks against it."""
-    figures = evidence.figures
+    figures = findings.figures
     if not figures.turns:
         reason = "Nothing could be checked, as the model has already seen all of these conversations."
         return Decision("do-not-ship", reason, [], "Run `pair eval` on newer logs.")
-    problems = _problems(evidence)
-    gain, gain_text = _gain(evidence)
-    more_logs = None if gain else _more_logs(evidence)
+    problems = _problems(findings)
+    gain, gain_text = _gain(findings)
+    more_logs = None if gain else _more_logs(findings)
 
-    if fault := _fatal_fault(evidence, gain):
+    if fault := _fatal_fault(findings, gain):
         step = "Check with `pair inspect` that the roles and turns are read rightly, then train on more conversations."
-        return Decision("do-not-ship", fault, problems, step, more_logs)
+        return Decision("do-not-ship", fault if gain else f"{fault} {gain_text}", problems, step, more_logs)
 
     serve = f"pair serve {shlex.quote(model)} --upstream URL"
-    misled = [each.title.lower() for each in evidence.near_misses.values() if each.caught.high < 0.5]
-    if gain and not misled and not evidence.near_misses_caught < _SOUND:
+    misled = [each.title.lower() for each in findings.near_misses.values() if each.caught.high < 0.5]
+    if gain and not misled and not findings.near_misses_caught < _SOUND:
         reason = gain_text
-        if evidence.near_misses:
-            reason += f" It also catches {evidence.near_misses_caught:.0%} of replies with one planted flaw."
+        if findings.near_misses:
+            reason += f" It also catches {findings.near_misses_caught:.0%} of replies with one planted flaw."
         step = f"Run `{serve} --holdout 0.5 --record served.db`, post each outcome, and then run `pair ab served.db`."
         return Decision("test", reason, problems, step)
 
@@ -97,24 +117,39 @@ def decide(evidence: Evidence, model: str) -> Decision:
             f"prefers some kinds of flawed reply ({'; '.join(misled)})" if misled else "misses too many planted flaws"
         )
         gain_text += f" But it {flaw}, and choosing among samples would bring those out."
+    elif not figures.has_signal:
+        gain_text = f"PAIR can tell good replies from misplaced ones, but that is no reason to ship it. {gain_text}"
     step = f"Run `{serve} --shadow --record served.db`, and read what it would change with `pair audit served.db`."
-    if not figures.beyond_prefix and not evidence.from_triples:
+    if not figures.beyond_prefix and not findings.from_triples:
         step = "Get outcomes: `pair label LOGS --judge URL --llm NAME -o labels.jsonl`, then train with its --ratings."
     return Decision("shadow", gain_text, problems, step, more_logs)
 
 
-def _fatal_fault(evidence: Evidence, gain: bool) -> str | None:
-    figures = evidence.figures
+def describe_score(model: PairModel) -> str:
+    """Say which parts of the score count in this model."""
+    parts = {
+        "how well a reply fits the conversation": True,
+        "how well such replies turned out in the logs": model.calibration.trust > 0,
+        "how risky a tool call looks": model.calls is not None and bool(model.calls.trust.any()),
+        "a general check for flaws of meaning": model.meaning is not None,
+    }
+    *others, last = [part for part, counts in parts.items() if counts]
+    return f"Its score counts {', '.join(others)} and {last}." if others else f"Its score counts only {last}."
+
+
+def _fatal_fault(findings: Findings, gain: bool) -> str | None:
+    figures = findings.figures
     if figures.beyond_prefix and figures.beyond_prefix["pair"].high < -MARGIN:
         return "The replies that PAIR prefers were followed by worse outcomes, so its choices may do harm."
-    if "collapsed_scores" in evidence.diagnoses and evidence.diagnoses["collapsed_scores"].found:
+    if "collapsed_scores" in findings.diagnoses and findings.diagnoses["collapsed_scores"].found:
         return "PAIR gives nearly the same score to every reply, so its choices would be arbitrary."
-    if evidence.near_misses_caught < _HOPELESS:
+    if findings.near_misses_caught < _HOPELESS:
         return (
             f"Given a logged reply and a copy with one planted flaw, PAIR picks the sound one only "
-            f"{evidence.near_misses_caught:.0%} of the time, and a coin would manage 50%."
+            f"{findings.near_misses_caught:.0%} of the time, and a coin would manage 50%."
         )
-    if gain:  # then poor selection only means that the logged agent often says the wrong thing
+    # After either of these, poor selection only means that the logged agent often says the wrong thing.
+    if gain or (findings.near_misses_caught >= _SOUND and len(findings.near_misses) >= _FEWEST_KINDS):
         return None
     if not figures.selection:
         return "Only one conversation is new to the model, which is too few to check anything."
@@ -122,14 +157,22 @@ def _fatal_fault(evidence: Evidence, gain: bool) -> str | None:
     if own.value < best + _SELECTION_LEAD or own.low <= best:
         return (
             f"PAIR picks out the reply that belongs to a conversation {own.value:.0%} of the time, which is not "
-            f"clearly better than {rival} ({best:.0%}). Nor does anything show that its choices improve outcomes."
+            f"clearly better than {rival} ({best:.0%})."
         )
     return None
 
 
-def _gain(evidence: Evidence) -> tuple[bool, str]:
+def _gain(findings: Findings) -> tuple[bool, str]:
     """Say whether the replies that PAIR prefers did better, by more than a simple rule can tell, and in what words."""
-    figures = evidence.figures
+    figures = findings.figures
+    if groups := findings.cross_validated_groups:
+        basis = (
+            f"Only {figures.open_clusters:,} independent conversations or groups were kept for this report, so this "
+            f"rests on training's own test, of {groups:,} that it had set aside."
+        )
+        if findings.has_signal:
+            return True, f"The actions that PAIR prefers were followed by better outcomes. {basis}"
+        return False, f"The actions that it prefers were not followed by clearly better outcomes. {basis}"
     if figures.has_signal:
         found = "In conversations that it never saw, the replies that PAIR prefers were followed by better outcomes"
         rival, best = _best_rival(figures.beyond_prefix)
@@ -141,14 +184,13 @@ def _gain(evidence: Evidence) -> tuple[bool, str]:
         share = pairwise["pair"].value
         return True, f"Of two rated replies to one conversation, PAIR prefers the better {share:.0%} of the time."
 
-    lead = "PAIR can tell which reply belongs to a conversation, but that alone is no reason to ship it."
-    if evidence.from_triples:
-        return False, f"{lead} Triples hold no outcomes, so nothing shows that its choices help."
+    if findings.from_triples:
+        return False, "Triples hold no outcomes, so nothing shows that its choices help."
     if not figures.beyond_prefix:
-        return False, f"{lead} The conversations have no outcomes that differ, so nothing shows that its choices help."
+        return False, "The conversations have no outcomes that differ, so nothing shows that its choices help."
     if math.isnan(figures.beyond_prefix["pair"].low):
-        return False, f"{lead} There is too little data that it never saw to tell whether its choices help."
-    return False, f"{lead} The replies that it prefers were not followed by clearly better outcomes."
+        return False, "There is too little data that it never saw to tell whether its choices help."
+    return False, "The replies that it prefers were not followed by clearly better outcomes."
 
 
 def _best_rival(by_scorer: Mapping[str, Estimate]) -> tuple[str, float]:
@@ -156,38 +198,38 @@ def _best_rival(by_scorer: Mapping[str, Estimate]) -> tuple[str, float]:
     return max(known.items(), key=lambda item: item[1], default=("a simple rule", -math.inf))
 
 
-def _problems(evidence: Evidence) -> list[str]:
+def _problems(findings: Findings) -> list[str]:
     problems = []
-    for each in sorted(evidence.near_misses.values(), key=lambda each: each.caught.value):
+    for each in sorted(findings.near_misses.values(), key=lambda each: each.caught.value):
         if each.caught.value < _WEAK_KIND:
             problems.append(
                 f"It catches this planted flaw only {each.caught.value:.0%} of the time: {each.title.lower()}."
             )
-    signals = evidence.figures.beyond_prefix
-    if evidence.figures.has_signal and signals["prefix_blind"].value > _MOSTLY * signals["pair"].value:
+    signals = findings.figures.beyond_prefix
+    if findings.figures.has_signal and signals["prefix_blind"].value > _MOSTLY * signals["pair"].value:
         problems.append(
             "The replies' words alone explain most of the link with outcomes. Check that they cause outcomes, and do "
             "not just report them or show which agent was answering."
         )
-    return problems + [f"{each.title}. {each.evidence}" for each in evidence.diagnoses.values() if each.found]
+    return problems + [f"{each.title}. {each.evidence}" for each in findings.diagnoses.values() if each.found]
 
 
-def _more_logs(evidence: Evidence) -> int | None:
+def _more_logs(findings: Findings) -> int | None:
     """Return how many more dialogues would find the link with outcomes 80% of the time, if that is still open."""
-    figures = evidence.figures
-    if figures.has_signal or evidence.from_triples:
+    figures = findings.figures
+    if findings.has_signal or findings.from_triples:
         return None
     signal = figures.beyond_prefix.get("pair", Estimate(math.nan))
     if math.isnan(signal.low):
         turns = ((_Z_LEVEL + _Z_POWER) / (_USUAL_SIGNAL - MARGIN)) ** 2
-        needed = turns * evidence.dialogues / (figures.open_turns or figures.turns)
+        needed = turns * findings.dialogues / (figures.open_turns or figures.turns)
         if figures.open_clusters:
-            needed = max(needed, evidence.dialogues * 2 * FEWEST_CLUSTERS / figures.open_clusters)
+            needed = max(needed, findings.dialogues * 2 * FEWEST_CLUSTERS / figures.open_clusters)
     else:
         standard_error = (signal.high - signal.low) / (2 * _Z_LEVEL)
         effect = max(signal.value, _WEAKEST_SIGNAL) - MARGIN
-        needed = evidence.dialogues * ((_Z_LEVEL + _Z_POWER) * standard_error / effect) ** 2
-    more = needed - (evidence.dialogues if figures.beyond_prefix else 0)
+        needed = findings.dialogues * ((_Z_LEVEL + _Z_POWER) * standard_error / effect) ** 2
+    more = needed - (findings.dialogues if figures.beyond_prefix else 0)
     if more <= 0 or signal.high < _WEAKEST_SIGNAL:
         return None
     step = 10 ** max(int(math.log10(more)) - 1, 1)  # two digits are more than it can promise

@@ -10,14 +10,14 @@ import numpy as np
 
 from pair_agent.errors import PairError
 from pair_agent.evaluate.config import EvalConfig
-from pair_agent.evaluate.diagnoses import Diagnosis, NearMissResult, diagnose
+from pair_agent.evaluate.diagnoses import Diagnosis, NearMissResult, check_near_misses, diagnose
 from pair_agent.evaluate.examples import Examples, ShownDialogue, choose_dialogues, choose_examples
 from pair_agent.evaluate.failures import Failures, Slice, break_down, credit_of, find_failures
 from pair_agent.evaluate.held_out import HeldOut, load_logs_for
 from pair_agent.evaluate.metrics import Figures, measure, ratings_of
-from pair_agent.evaluate.recommendation import HEADLINES, Decision, Evidence, Recommendation, decide
+from pair_agent.evaluate.recommendation import HEADLINES, Decision, Findings, Recommendation, decide, describe_score
 from pair_agent.evaluate.sample import Sample
-from pair_agent.evaluate.scoring import score_turns
+from pair_agent.evaluate.scoring import full_scores, score_turns
 from pair_agent.evaluate.stats import outcome_style
 from pair_agent.files import is_stream
 from pair_agent.logs.corpus import Logs
@@ -25,6 +25,7 @@ from pair_agent.logs.values import printable
 from pair_agent.progress import say
 from pair_agent.rerank.reranker import Reranker
 from pair_agent.reward.config import TrainConfig
+from pair_agent.reward.io import SUMMARY, read_summary
 from pair_agent.reward.ratings import ModelRating, Rating, judges_of, read_ratings, with_judged_outcomes
 from pair_agent.runs import FolderKind, OutputFolder
 
@@ -82,6 +83,7 @@ class Report:
     next_step: str
     more_logs: int | None
     outcome_signal: bool
+    score_parts: str
     dialogues: Counts
     model_labels: ModelLabels | None
     figures: Figures
@@ -95,7 +97,11 @@ class Report:
     _dialogues: list[ShownDialogue] = field(default_factory=list)
 
     def describe_decision(self) -> str:
-        basis = [self.dialogues.describe(), *([self.model_labels.describe()] if self.model_labels else [])]
+        basis = [
+            self.dialogues.describe(),
+            self.score_parts,
+            *([self.model_labels.describe()] if self.model_labels else []),
+        ]
         return "\n".join([*map(printable, basis), self._decision.describe()])
 
     def describe(self) -> str:
@@ -163,23 +169,30 @@ def _judge_model(reranker: Reranker, name: str, logs: Logs, config: EvalConfig) 
     if held.new.any():
         ratings = read_ratings(config.ratings)
         scored = score_turns(reranker, sample, sample.chosen, config.seed)
-        figures = measure(scored, scored.with_shuffled_prefixes(reranker), ratings_of(sample, ratings))
+        turn_ratings = ratings_of(sample, ratings)
+        rated_scores = full_scores(reranker, scored, np.isfinite(turn_ratings[scored.actions]))
+        figures = measure(scored, scored.with_shuffled_prefixes(reranker), turn_ratings, rated_scores)
+        near_misses = check_near_misses(reranker, sample, config.seed)
         if ratings and ratings.keys().isdisjoint(sample.keys[scored.actions].tolist()):
             say("No rated turn is among the held-out dialogues. `pair review --pick random` picks such turns.")
         trained_on = np.flatnonzero(held.trained_on[sample.log_indices])[:_TRAINED_ON_DIALOGUES]
         seen = score_turns(reranker, sample, trained_on, config.seed) if len(trained_on) > 1 else None
-        diagnoses = diagnose(scored, seen, figures)
+        diagnoses = diagnose(scored, seen, figures, reranker.model)
         examples = choose_examples(scored)
     if judges := judges_of(config.ratings):
         labels = _count_model_labels(judges, sample, read_ratings(config.ratings))
 
     new, *left_out = (int(mask.sum()) for mask in (held.new, held.trained_on, held.related, held.unrecorded))
     counts = Counts(len(logs), new, len(sample.chosen), *left_out)
-    decision = decide(Evidence(figures, near_misses, diagnoses, counts.scored, logs.from_triples), name)
+    has_summary = held.trained_on.any() and (reranker.folder / SUMMARY).is_file()
+    training = read_summary(reranker.folder)[0] if has_summary else None
+    findings = Findings(figures, near_misses, diagnoses, counts.scored, logs.from_triples, training)
+    decision = decide(findings, name)
     report = Report(
         **vars(decision),
         verdict=HEADLINES[decision.recommendation],
-        outcome_signal=figures.has_signal,
+        outcome_signal=findings.has_signal,
+        score_parts=describe_score(reranker.model),
         dialogues=counts,
         model_labels=labels,
         figures=figures,

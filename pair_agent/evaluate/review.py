@@ -16,7 +16,7 @@ from pair_agent.evaluate.config import ReviewConfig
 from pair_agent.evaluate.examples import at_odds
 from pair_agent.evaluate.held_out import HeldOut
 from pair_agent.evaluate.sample import Sample
-from pair_agent.evaluate.scoring import score_turns
+from pair_agent.evaluate.scoring import full_scores, score_turns
 from pair_agent.evaluate.stats import Estimate, spearman
 from pair_agent.files import atomic
 from pair_agent.logs.corpus import Logs
@@ -138,7 +138,7 @@ def check_ratings(reranker: Reranker, logs: Logs, config: ReviewConfig, rated: d
     actions = np.flatnonzero(np.isin(keys, np.fromiter(rated, np.uint64)) & (_repeats(keys) == 0))
     values, at_random = np.array([rated[key] for key in keys[actions].tolist()]).T
     new = HeldOut.of(logs, reranker.folder, config).new[sample.log_indices[sample.turns.dialogue_of[actions]]]
-    scores = scored.pair.score[actions, 0]
+    scores = full_scores(reranker, scored, np.isin(np.arange(len(keys)), actions))[actions]
     clusters = sample.clusters[actions]
     fair = new & (at_random > 0)
     return RatingCheck(

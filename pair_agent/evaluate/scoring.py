@@ -13,6 +13,7 @@ from pair_agent.reward.text import Floats, Index, Mask, gather_segments
 
 CANDIDATES = 10
 _BLOCK_MESSAGES = 8000
+_MOST_FULL_SCORES = 500
 
 
 class Scores(NamedTuple):
@@ -68,6 +69,17 @@ def score_turns(
     offsets = np.random.default_rng(seed).integers((len(actions) - own_count).clip(1), size=(len(actions), width - 1))
     candidates = np.column_stack([actions, actions[(own_end + offsets) % len(actions)]])
     return ScoredTurns(sample, dialogues, candidates, _score(reranker, sample, actions, candidates))
+
+
+def full_scores(reranker: Reranker, scored: ScoredTurns, rows: Mask) -> Floats:
+    """Return each logged reply's score. In `rows`, if they are few, it includes the slow meaning check."""
+    scores = scored.pair.score[:, 0].copy()
+    actions = scored.actions[rows]
+    if reranker.model.meaning and 0 < len(actions) <= _MOST_FULL_SCORES:
+        replies = ([scored.sample.replies[action]] for action in actions)
+        requests = list(map(Request, scored.sample.prefixes(actions), replies))
+        scores[rows] = [details.score for [details] in reranker.details_many(requests)]
+    return scores
 
 
 def _score(reranker: Reranker, sample: Sample, prefixes: Index, candidates: Index) -> Scores:

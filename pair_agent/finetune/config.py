@@ -61,6 +61,8 @@ class StageOptions(PolicyOptions):
     """As `pair train --encoder-layers`."""
     pair_epochs: PositiveInt | None = None
     """As `pair train --epochs`."""
+    pair_meaning_check: bool | None = None
+    """As `pair train --meaning-check`. On a CPU it can cost more for each turn than a small policy does."""
     sft_epochs: NonNegativeFloat = 0
     """First run `pair sft` on the logs, for this many epochs."""
     sft_dialogues: Dialogues = "successful"

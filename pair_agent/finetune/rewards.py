@@ -137,7 +137,15 @@ class RewardShaper:
         dialogues = recent + (sample_dialogues(self.logs, len(recent), seed) if self.logs else [])
         if len({each.outcome for each in dialogues} - {None}) < 2:
             return None
-        config = TrainConfig(start_from=self.model, epochs=_REFRESH_EPOCHS, test_share=0, seed=seed, overwrite=True)
+        config = TrainConfig(
+            start_from=self.model,
+            epochs=_REFRESH_EPOCHS,
+            test_share=0,
+            meaning_check=self.reranker.model.meaning is not None,
+            cross_validate=False,
+            seed=seed,
+            overwrite=True,
+        )
         return train(dialogues, output, config, alone=True).trust
 
     def _use(self, refreshed: str | None) -> None:

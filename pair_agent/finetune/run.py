@@ -157,7 +157,11 @@ class Stages:
         if not (path / MANIFEST).exists():
             dialogues = sample_dialogues(logs, config.pair_dialogues, config.seed) if config.pair_dialogues else logs
             settings = TrainConfig(
-                encoder_layers=config.pair_encoder_layers, epochs=config.pair_epochs, seed=config.seed, resume=True
+                encoder_layers=config.pair_encoder_layers,
+                epochs=config.pair_epochs,
+                meaning_check=config.pair_meaning_check,
+                seed=config.seed,
+                resume=True,
             )
             say(train(dialogues, path, settings, alone=True).describe())
         return str(path)

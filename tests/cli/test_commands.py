@@ -195,7 +195,8 @@ def test_the_readme_takes_a_newcomer_from_logs_to_better_replies(tmp_path, pair,
     for command in re.findall(r"^pair (.*)", readme, re.MULTILINE):
         assert pair(*command.split())[0] == 0
     assert [row["best"] for row in read(tmp_path / "runs" / "ranked.jsonl")] == [1, 2]
-    assert json.loads((tmp_path / "runs" / "report" / "report.json").read_text())["outcome_signal"]
+    report = json.loads((tmp_path / "runs" / "report" / "report.json").read_text())
+    assert report["outcome_signal"] and report["recommendation"] == "test"
     exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
     redundant, useful = json.loads(capsys.readouterr().out)
     assert useful > redundant

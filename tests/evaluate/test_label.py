@@ -48,6 +48,7 @@ def test_logs_without_outcomes_are_labelled_trained_on_and_reported_as_a_models(
     assert {f"t1-{key:016x}": rating.value for key, rating in read_ratings([labels]).items()} == ratings
 
     flags = ["--ratings", labels, "--encoder", tiny_encoder, "--epochs", 1, "--width", 32, "--test-share", 0.3]
+    flags += ["--no-meaning-check", "--no-cross-validate"]
     status, printed = pair("train", logs, "-o", model, *flags)
     assert status == 0 and "by a language model" in printed
     assert "labels by the model wise" in (model / "README.md").read_text()
@@ -127,6 +128,7 @@ def test_answers_are_read_as_models_write_them_and_the_rest_are_counted(tmp_path
     ]
     quoted_then_own = f"The user wrote {VERDICT}, but {VERDICT.replace('success', 'failure')}"
     unreadable = ["Good.", None, VERDICT[:-9], VERDICT.replace("4", "9"), VERDICT.replace("1", "2"), quoted_then_own]
+    unreadable.append('{"turns": [], "reason": "Fine.", "outcome": "success"}')
     answers = readable + unreadable
 
     def respond(request):
@@ -134,7 +136,7 @@ def test_answers_are_read_as_models_write_them_and_the_rest_are_counted(tmp_path
 
     result, _ = run(respond, chats(len(answers)), labels := tmp_path / "labels.jsonl")
     assert sorted(each.dialogue for each in read_labels([labels])) == ["0", "1", "2", "3"]
-    assert result.unparsable == 6 and "could not be parsed: 6" in result.describe()
+    assert result.unparsable == 7 and "could not be parsed: 7" in result.describe()
 
 
 def test_a_server_without_schemas_and_a_dialogue_that_is_too_long_stop_nothing(tmp_path):

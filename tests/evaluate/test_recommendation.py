@@ -2,15 +2,17 @@ import pytest
 
 from pair_agent.evaluate.diagnoses import NearMissResult
 from pair_agent.evaluate.metrics import Figures
-from pair_agent.evaluate.recommendation import RIVALS, Evidence, decide
+from pair_agent.evaluate.recommendation import RIVALS, Findings, decide
 from pair_agent.evaluate.stats import Estimate
+from pair_agent.reward.evidence import Evidence
+from pair_agent.reward.io import Summary
 
 
 def around(value, margin):
     return Estimate(value, value - margin, value + margin)
 
 
-def decision(signal=0.2, margin=0.05, rival=0.05, selection=0.8, caught=(0.9, 0.9, 0.9), dialogues=200):
+def decision(signal=0.2, margin=0.05, rival=0.05, selection=0.8, caught=(0.9, 0.9, 0.9), dialogues=200, training=None):
     correlations = {"pair": around(signal or 0, margin)} | {name: around(rival, margin) for name in RIVALS}
     figures = Figures(
         turns=5 * dialogues,
@@ -20,7 +22,7 @@ def decision(signal=0.2, margin=0.05, rival=0.05, selection=0.8, caught=(0.9, 0.
         selection={"pair": around(selection, 0.04)} | {name: around(0.1, 0.04) for name in RIVALS},
     )
     near_misses = {str(n): NearMissResult(f"Flaw {n}", 40, around(share, 0.1)) for n, share in enumerate(caught)}
-    return decide(Evidence(figures, near_misses, {}, dialogues), "my model")
+    return decide(Findings(figures, near_misses, {}, dialogues, training=training), "my model")
 
 
 @pytest.mark.parametrize(
@@ -35,7 +37,8 @@ def decision(signal=0.2, margin=0.05, rival=0.05, selection=0.8, caught=(0.9, 0.
         ({"caught": (0.7, 0.7, 0.7)}, "shadow", "too many"),
         ({"caught": (0.5, 0.6, 0.5)}, "do-not-ship", "a coin"),
         ({"signal": -0.2}, "do-not-ship", "worse outcomes"),
-        ({"signal": 0.02, "selection": 0.12}, "do-not-ship", "not clearly better"),
+        ({"signal": 0.02, "selection": 0.12}, "shadow", "no reason to ship"),
+        ({"signal": 0.02, "selection": 0.12, "caught": ()}, "do-not-ship", "not clearly better"),
     ],
 )
 def test_the_decision_weighs_outcomes_rivals_and_near_misses(changes, recommendation, words):
@@ -55,3 +58,13 @@ def test_more_logs_are_as_many_as_would_settle_the_question_and_none_once_it_is_
     margin_then = 0.1 * (200 / (200 + more)) ** 0.5
     assert 1000 < more < 1500 and decision(signal=0.06, margin=margin_then).recommendation == "test"
     assert decision(signal=0.0, margin=0.02).more_logs is None and decision().more_logs is None
+
+
+@pytest.mark.parametrize(
+    ("dialogues", "signal", "trust", "recommendation"),
+    [(8, 0.02, 0.7, "test"), (12, 0.2, 0, "shadow"), (200, 0.02, 0.7, "shadow"), (200, 0.2, 0, "test")],
+)
+def test_with_few_new_groups_the_decision_rests_on_trainings_own_test(dialogues, signal, trust, recommendation):
+    training = Summary("", 0, 0, None, trust, evidence={"outcome": Evidence(trust, 0.1, 76)})
+    made = decision(signal=signal, dialogues=dialogues, training=training)
+    assert made.recommendation == recommendation and ("of 76" in made.reason) == (dialogues < 30)

@@ -42,7 +42,10 @@ def test_the_simulators_signal_is_found_and_beats_every_baseline(pair, model_fol
         assert len(figures[name]) == 3 and all(own > other["value"] for other in figures[name].values())
     assert figures["selection"]["prefix_blind"]["value"] == pytest.approx(0.1, abs=0.03)
     assert figures["errors"]["pair"]["mse"]["value"] < figures["errors"]["prefix_only"]["mse"]["value"]
-    assert report["recommendation"] == "test" and report["more_logs"] is None
+    # This model has no meaning check, and so can be misled, which holds it back.
+    assert report["recommendation"] == "shadow" and "But it" in report["reason"] and report["more_logs"] is None
+    assert report["near_misses"]["invented_value"]["caught"]["value"] > 0.7
+    assert "turned out" in report["score_parts"] and "tool call" not in report["score_parts"]
     assert report["diagnoses"]["collapsed_scores"]["found"] is False
     page = (tmp_path / "report.html").read_text()
     assert "Only an A/B test" in page and 'class="message blamed"' in page and 'src="http' not in page
@@ -147,12 +150,12 @@ def test_the_order_of_the_file_changes_nothing(model_folder, desk):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda logs: logs[:1], "Only one conversation"),
+        (lambda logs: logs[:1], "no outcomes that differ"),
         (lambda logs: logs[:5], "too little data"),
         (lambda logs: [replace(each, outcome=None) for each in logs], "no outcomes that differ"),
         (lambda logs: [replace(each, outcome=0) for each in logs], "no outcomes that differ"),
         (lambda logs: [replace(each, group="one") for each in logs], "too little data"),
-        (lambda logs: [replace(each, messages=each.messages[1:2]) for each in logs], "not clearly better"),
+        (lambda logs: [replace(each, messages=each.messages[1:2]) for each in logs], "too little data"),
     ],
 )
 def test_logs_that_can_show_nothing_still_get_a_page(change, reason, model_folder, tmp_path):

@@ -30,8 +30,9 @@ def test_pair_teaches_an_adapter_that_loads_in_an_agent(settings, taste, history
     rows = history(tmp_path)
     assert [row["lambda"] for row in rows[1:]] == [1, 0.875, 0.75, 0.625, 0.5, 0.5]
     assert any(row["clipped"] for row in rows[1:])
-    choice = Agent(taste(), str(tmp_path / "policy"), n=1).reply([{"role": "user", "content": "A hot drink, please."}])
-    assert choice.text.endswith("tea")
+    agent = Agent(taste(), str(tmp_path / "policy"), n=1)
+    replies = [agent.reply([{"role": "user", "content": "A hot drink, please."}]).text for _ in range(30)]
+    assert sum(reply.endswith("tea") for reply in replies) >= 23
 
 
 def test_logged_prefixes_train_and_say_that_no_true_success_was_measured(settings, taste, shop_logs, tmp_path):
