@@ -14,8 +14,9 @@ from pair_agent.errors import PairError
 from pair_agent.logs.messages import parse_candidate, parse_messages
 from pair_agent.processes import Processes
 from pair_agent.rerank.cache import Cache
+from pair_agent.reward.config import STARTER
 from pair_agent.reward.data import Batch, HistoryCache, VectorCache
-from pair_agent.reward.io import STARTER, find_folder, load_model
+from pair_agent.reward.io import find_folder, load_model
 from pair_agent.reward.model import PairModel, Prediction
 from pair_agent.reward.scoring import Details
 from pair_agent.reward.text import Index, Text, TextTable, offsets_of

@@ -17,6 +17,8 @@ from pydantic import (
 
 from pair_agent.logs.options import LogOptions
 
+STARTER = "starter"
+"""This name stands for the model that ships with the package."""
 Architecture = Literal["turn-wise", "flat", "cross"]
 Fusion = Literal["concat", "cross-attention"]
 
@@ -96,7 +98,7 @@ class _Data(_Model):
     ratings: list[Path] = Field(default_factory=list)
     """A filled sheet of `pair review`, or the labels of `pair label`."""
     start_from: str | None = None
-    """A model to update, by folder or Hub name. Its architecture and encoder stay."""
+    """A model to update, by folder or Hub name, or `starter` to begin with. Its architecture and encoder stay."""
     ewc: NonNegativeFloat = 300
     """How hard an update holds on to the weights that the earlier logs needed. 0 is not at all."""
     replay: list[str] = Field(default_factory=list)
@@ -146,6 +148,11 @@ class TrainConfig(_Data):
     """Finish the run that this same command began, or start it if nothing was saved."""
     overwrite: bool = False
     """Replace the model that is already in the output folder."""
+
+    @property
+    def is_update(self) -> bool:
+        """An update protects what its model knew. The starter only lends its weights, as a start."""
+        return self.start_from not in (None, STARTER)
 
     @field_validator("veto", "expert_logs", "ratings", "replay", "tracker", "start_from", mode="before")
     @classmethod

@@ -15,6 +15,7 @@ from xxhash import xxh3_64
 from pair_agent import starter
 from pair_agent.errors import PairError
 from pair_agent.reward.call_model import CallModel
+from pair_agent.reward.config import STARTER
 from pair_agent.reward.encoder import TextEncoder
 from pair_agent.reward.evidence import Evidence
 from pair_agent.reward.labels import Veto
@@ -30,7 +31,6 @@ FORMAT_VERSION = 3
 MANIFEST, WEIGHTS, ENCODER, ACTION_ENCODER = "pair.json", "pair.safetensors", "encoder", "action_encoder"
 SUMMARY, IMPORTANCE, CARD = "training.json", "importance.safetensors", "README.md"
 MEANING = "meaning"
-STARTER = "starter"
 MODEL_FOLDER = FolderKind("a PAIR model", marker=MANIFEST, parts=(ACTION_ENCODER, MEANING, TRACKERS))
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
 _CARD_HEAD = "---\nlibrary_name: pair_agent\npipeline_tag: text-ranking\n"

@@ -109,7 +109,9 @@ def _train(logs: Any, given: TrainConfig, run: TrainingRun, processes: Processes
     schedule = plan_batches(datasets, config, processes.device, rng)
     with tuned(encoder, config.tuning, config.lora_rank) as encoder_weights:
         model.to(processes.device)
-        ewc = base.ewc_penalty(model, encoder_weights, schedule.earlier, config.ewc) if base and config.ewc else None
+        ewc = None
+        if base and config.is_update and config.ewc:
+            ewc = base.ewc_penalty(model, encoder_weights, schedule.earlier, config.ewc)
         trainer = Trainer(model, encoder_weights, ewc, config, processes)
         untrained = deepcopy(model.learned.state_dict()) if config.cross_validate else {}
         trainer.fit(schedule, run)
@@ -220,7 +222,7 @@ def _fit_novelty(
 ) -> None:
     vectors = model.encoder(texts.tokens) if config.tunes_encoder else torch.from_numpy(texts.vectors)
     kept = 0.0
-    if base:  # what was familiar stays so
+    if base and config.is_update:  # what was familiar stays so
         new = _count_new(datasets, "train")
         kept = max(0.5, 1 - new / (new + base.summary.training_dialogues))
     model.novelty.fit(vectors, kept)
@@ -252,7 +254,7 @@ def _calibrate(
     held_out = _count_new(datasets, "validation")
     advantages = next((each.advantages for each in datasets if each.advantages.scale), datasets[0].advantages)
     calibration = validation.calibrate(advantages, judge)
-    if base and not config.replay:  # with replay, the validation has covered the old logs too
+    if base and config.is_update and not config.replay:  # with replay, the validation has covered the old logs too
         return base.blend_calibration(calibration, held_out, validation.dialogues_with_outcomes if held_out else 0)
     return calibration
 
@@ -266,7 +268,7 @@ def _summarise(
     config: ResolvedConfig,
     description: str,
 ) -> Summary:
-    before = base.summary if base else Summary(config.encoder, 0, 0, None, None)
+    before = base.summary if base and config.is_update else Summary(config.encoder, 0, 0, None, None)
     held_out = _count_new(datasets, "validation")
     if judges := judges_of(config.ratings):
         description += f", with labels by the model {', '.join(judges)}"

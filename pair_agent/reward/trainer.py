@@ -244,7 +244,7 @@ def _make_optimiser(
 ) -> WhitenedAdamW:
     pace = math.sqrt(min(batches_per_step, 4))  # steps of several batches are fewer and surer, and so longer
     weight_decay = config.weight_decay
-    if config.start_from:
+    if config.is_update:
         pace *= _UPDATE_PACE
         weight_decay = 0  # it would wear away whatever the new logs do not use
     rate = pace * config.learning_rate

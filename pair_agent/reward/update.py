@@ -62,7 +62,7 @@ class WarmStart:
         for name, value in kept.items():
             if getattr(config, name) not in (value, TrainConfig.model_fields[name].default, 0):
                 raise PairError(f"An update keeps its model's {flag(name)}, which is {value}.")
-        if config.meaning_check is None and model.calls:  # a model that was saved since there was a choice
+        if config.meaning_check is None and model.calls and config.is_update:  # older models had no such choice
             kept["meaning_check"] = model.meaning is not None
         if "veto_threshold" not in config.model_fields_set:
             kept["veto_threshold"] = model.veto.threshold
