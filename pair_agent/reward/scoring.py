@@ -76,7 +76,7 @@ class Calibration(BaseModel):
     novelty_mean: float
     novelty_deviation: float
     soundness_offset: float
-    """This is added to the meaning check's logits, so that it doubts no more than a few of the logs' good replies."""
+    """This is added to the meaning check's logits, so that it counts less: see `soundness_offset`."""
 
     def apply(self, signals: Signals, call_trust: Floats | None = None) -> dict[str, Floats]:
         """Return the numbers of `Details`, by name."""

@@ -125,10 +125,10 @@ def _train(logs: Any, given: TrainConfig, run: TrainingRun, processes: Processes
     validation = trainer.validate(schedule.validation, recompute=config.tunes_encoder)
     judge = _judge(trainer, validation, datasets, untrained)
     model.calibration = _calibrate(validation, judge, datasets, base, config)
-    validation.calibrate_whole_score(model, sources[0].turns)
+    evidence = (judge.evidence() if judge else {}) | evidence
+    validation.calibrate_whole_score(model, sources[0].turns, evidence.get("outcome"))
 
     # 7. Save.
-    evidence = (judge.evidence() if judge else {}) | evidence
     summary = _summarise(model, validation, evidence, datasets, base, config, config.description or _file_names(logs))
     run.publish(lambda folder: _save(folder, trainer, summary, schedule, sources, base, run))
     return Trained(summary, sources[0].turns.logs, config)

@@ -27,7 +27,7 @@ from pair_agent.reward.text import Floats, Index, Mask
 
 _QUANTILE_ACTIONS = 200
 _FIT_WEIGHTS, _FIT_BONUS = (1.0, 0.5, 0.25, 0.12), 0.5
-_DOUBTED_SHARE, _MAX_SOUNDNESS_OFFSET = 0.05, 5
+_CLEAR_GAIN = 0.02
 _EXPLAINED_WORTH = 10
 """In early stopping, a hundredth of the advantage's variance is worth a tenth of a nat of fit."""
 
@@ -42,7 +42,8 @@ class Validation:
     targets: Floats
     return_residuals: Floats
     residual_parts: Floats  # (actions, SOURCES)
-    fit_loss: Floats
+    teaches_fit: Mask
+    fit_loss: Floats  # of the actions that teach the fit
     fit: Floats
     other_fit: Floats  # a sample of the logits of other logged replies, from similar dialogues
     selection: Floats  # the chance that the logged reply beats nine of those, for actions that have nine
@@ -116,6 +117,10 @@ class Validation:
     def trust(self) -> float:
         return weigh_evidence(self.advantage, self.return_residuals, self.clusters).trust
 
+    @property
+    def _logged_fit(self) -> Floats:
+        return self.fit[self.teaches_fit]
+
     def evidence(self) -> dict[str, Evidence]:
         """Judge the advantage by each source of targets alone. One that does not count has shown nothing."""
         columns = {name: x for name, x in zip(SOURCES, self.residual_parts.T, strict=True) if np.isfinite(x).any()}
@@ -125,11 +130,11 @@ class Validation:
     def calibrate(self, advantages: Advantages, judge: "Validation | None") -> Calibration:
         """Fit the numbers of the score's formula. The advantage counts as far as it holds up in `judge`."""
         trust = judge.trust if judge else 0
-        slope, intercept = fit_platt(self.fit, self.other_fit)
+        slope, intercept = fit_platt(self._logged_fit, self.other_fit)
         return Calibration(
             fit_slope=slope,
             fit_intercept=intercept,
-            typical_fit=slope * np.median(self.fit) + intercept,
+            typical_fit=slope * np.median(self._logged_fit) + intercept,
             fit_weight=judge.best_fit_weight() if judge and trust else 1,
             fit_bonus=0 if trust else _FIT_BONUS,
             trust=trust,
@@ -140,9 +145,11 @@ class Validation:
             soundness_offset=0,
         )
 
-    def calibrate_whole_score(self, model: PairModel, turns: Turns) -> None:
+    def calibrate_whole_score(self, model: PairModel, turns: Turns, of_outcomes: Evidence | None) -> None:
         """Set the meaning check's offset and the score's quantiles, from a sample of the logged actions."""
-        rows = np.random.default_rng(0).permutation(np.flatnonzero(self.actions >= 0))[:_QUANTILE_ACTIONS]
+        rows = np.random.default_rng(0).permutation(np.flatnonzero((self.actions >= 0) & self.teaches_fit))[
+            :_QUANTILE_ACTIONS
+        ]
         if not len(rows):
             return
         requests = []
@@ -155,8 +162,7 @@ class Validation:
         if model.meaning:
             soundness = logits = model.meaning.logits(requests)
             advantage = model.calibration.trust * self.advantage[rows]
-            doubted = np.quantile(np.concatenate(logits)[advantage >= np.median(advantage)], _DOUBTED_SHARE)
-            offset = float(np.clip(-doubted, 0, _MAX_SOUNDNESS_OFFSET))
+            offset = soundness_offset(np.concatenate(logits)[advantage >= np.median(advantage)], of_outcomes)
             model.calibration = model.calibration.model_copy(update={"soundness_offset": offset})
 
         numbers = np.column_stack([self.fit, self.advantage, self.novelty])[rows, None]
@@ -167,25 +173,24 @@ class Validation:
         model.score_quantiles = np.quantile(scores, np.linspace(0, 1, 100)).tolist()
 
     def best_fit_weight(self) -> float:
-        """Choose the weight of the fit that does the score's two jobs best, each as a share of the best that any does.
+        """Choose the weight of the fit that does the score's two jobs best. Less than 1 must be clearly better.
 
         The score must put logged actions in the order of what followed them, which the fit can spoil. And it must put
         the better half of them above replies that are out of place, which the advantage cannot do alone.
         """
         known = np.isfinite(self.return_residuals)
-        slope, _ = fit_platt(self.fit, self.other_fit)
-        relative_fit = slope * (np.column_stack([self.fit, self.rival_fit])[known] - np.median(self.fit))
+        slope, _ = fit_platt(self._logged_fit, self.other_fit)
+        relative_fit = slope * (np.column_stack([self.fit, self.rival_fit])[known] - np.median(self._logged_fit))
         advantage = self.trust * np.column_stack([self.advantage, self.rival_advantage])[known]
         residuals = self.return_residuals[known]
         went_well = residuals >= np.median(residuals)
-        orders, upsets = [], []
-        for weight in _FIT_WEIGHTS:
+        merits = []
+        for halvings, weight in enumerate(_FIT_WEIGHTS):
             scores = network_score(relative_fit, advantage, weight)
-            orders.append(np.corrcoef(rankdata(scores[:, 0]), residuals)[0, 1])
-            upsets.append(np.mean(scores[went_well, 1:] > scores[went_well, :1]) + 0.01)
-        # The order's share counts half, as a held-out correlation is the noisier of the two.
-        merits = 0.5 * np.array(orders) / max(*orders, 1e-6) + min(upsets) / np.array(upsets)
-        return _FIT_WEIGHTS[merits.argmax()]
+            order = np.corrcoef(rankdata(scores[:, 0]), residuals)[0, 1]
+            upsets = np.mean(scores[went_well, 1:] > scores[went_well, :1])
+            merits.append(order - upsets - _CLEAR_GAIN * halvings)
+        return _FIT_WEIGHTS[np.argmax(merits)]
 
 
 @torch.no_grad()
@@ -197,11 +202,13 @@ def _measure(model: PairModel, spec: BatchSpec, recompute: bool) -> dict[str, ND
     negatives, labels = negative_mask(output.fit, inputs), model.labels(output)
     logged = slice(len(batch.actions))
     fit, others = output.fit[:, logged], negatives[:, logged]
+    teaches_fit = batch.weights > 0 if batch.weights.any() else np.ones(len(batch.weights), bool)
+    rows = to_device(fit.device, teaches_fit)
     measured = {
-        "fit_loss": fit_losses(output.fit, negatives),
+        "fit_loss": fit_losses(output.fit, negatives)[rows],
         "fit": fit.diagonal(),
         "other_fit": fit[others][::7],
-        "selection": _chance_to_beat_nine(fit, others),
+        "selection": _chance_to_beat_nine(fit, others & rows[:, None]),
         "advantage": output.advantage[:, 0],
         "rival_fit": output.fit.gather(1, to_device(fit.device, batch.choices[:, 1:])),
         "rival_advantage": output.advantage[:, 1:],
@@ -214,6 +221,7 @@ def _measure(model: PairModel, spec: BatchSpec, recompute: bool) -> dict[str, ND
         "actions": batch.actions if dataset.purpose == "main" else np.full(len(batch.actions), -1),
         "dialogues": dataset.turns.logs.digests[dialogues].astype(np.int64),
         "clusters": dataset.turns.logs.clusters[dialogues].astype(np.int64),
+        "teaches_fit": teaches_fit,
         "targets": batch.targets,
         "return_residuals": dataset.advantages.return_residuals[batch.actions],
         "residual_parts": dataset.advantages.residuals_by_source(batch.actions),
@@ -228,6 +236,17 @@ def _chance_to_beat_nine(fit: Tensor, others: Tensor) -> Tensor:
     drawn = torch.arange(9, device=fit.device)
     chances = ((beaten - drawn).clamp_min(0) / (rivals - drawn).clamp_min(1)).prod(1)
     return chances[rivals[:, 0] >= 9]
+
+
+def soundness_offset(logits: Floats, of_outcomes: Evidence | None) -> float:
+    """Decide how far the meaning check steps back, given its logits for some of the logs' better actions.
+
+    It does so where it doubts many of those, as it then does not understand the logs. It also does so as far as the
+    advantage predicts outcomes, as the logs then know better than a general check which replies work.
+    """
+    doubt = max(0.0, -1 - float(np.quantile(logits, 0.1)))
+    own_knowledge = of_outcomes.correlation if of_outcomes and of_outcomes.trust else 0.0
+    return min(1.5 * doubt + 7 * own_knowledge, 5.0)
 
 
 def fit_platt(logged: Floats, others: Floats) -> tuple[float, float]:

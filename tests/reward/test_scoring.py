@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from pair_agent.reward.evidence import weigh_evidence
+from pair_agent.reward.evidence import Evidence, weigh_evidence
 from pair_agent.reward.scoring import Calibration, Signals, call_cost
-from pair_agent.reward.validation import Validation, fit_platt
+from pair_agent.reward.validation import Validation, fit_platt, soundness_offset
 
 
 def test_platt_recovers_the_true_log_odds():
@@ -58,7 +58,7 @@ def held_out(rng, fit_effect, rival_fit):
     residuals = advantage + fit_effect * fit + 0.3 * rng.normal(size=4000)
     fields |= {"fit": fit, "other_fit": fit - 9, "advantage": advantage, "clusters": rng.integers(2**40, size=4000)}
     fields |= {"targets": residuals, "return_residuals": residuals, "rival_fit": np.full((4000, 3), rival_fit)}
-    return Validation(**fields)
+    return Validation(**fields | {"teaches_fit": np.ones(4000, bool)})
 
 
 def test_held_out_data_turns_the_fit_down_only_where_it_spoils_the_order():
@@ -72,3 +72,10 @@ def test_no_outcome_both_chooses_the_epoch_and_judges_it():
     choosing, judging = np.isfinite(validation.half(True).targets), np.isfinite(validation.half(False).return_residuals)
     assert (choosing != judging).all()
     assert 0.45 < choosing.mean() < 0.55
+
+
+def test_the_meaning_check_steps_back_from_logs_that_it_doubts_or_that_know_better():
+    understood, doubted = np.linspace(-1, 5, 100), np.linspace(-5, 1, 100)
+    assert soundness_offset(understood, None) == soundness_offset(understood, Evidence(0, 0.3, 20)) == 0
+    assert soundness_offset(doubted, None) > 3
+    assert soundness_offset(understood, Evidence(1, 0.3, 200)) > 1
