@@ -174,8 +174,8 @@ def _cross_validate(config: TrainConfig, sources: Sequence[Source]) -> Choice:
 
 def _meaning_check(logs: Sequence[Dialogue]) -> Choice:
     if _encoder(logs).value == ENGLISH:
-        return Choice(True, "it knows English, as these dialogues seem to be")
-    return Choice(False, "it was taught only English")
+        return Choice(True, "the dialogues look English")
+    return Choice(False, "the check was taught only English")
 
 
 def template_ratio(grams: Sequence[Grams]) -> float:
