@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # a proxy that only records has no need of torch
     from pair_agent.reward.scoring import Details
 
 MARGIN = 0.05
-"""The gap in score that counts as clearly better, for a model that has no margin of its own."""
+"""The gap in score that counts as clearly better."""
 AGREEMENT_WEIGHT = 0.25
 """The further gap that a challenger needs, for each factor of e by which it is outvoted."""
 
@@ -169,8 +169,7 @@ class Policy(NamedTuple):
     @classmethod
     def of(cls, reranker: "Reranker", config: AgentConfig, rule: VetoRule | None = None) -> "Policy":
         has_vetoes = bool(rule or reranker.model.veto.classes)
-        margin, quantiles = getattr(reranker, "margin", MARGIN), getattr(reranker, "score_quantiles", ())
-        return cls(config, margin, rule, has_vetoes, good_enough_score(quantiles))
+        return cls(config, MARGIN, rule, has_vetoes, good_enough_score(reranker.score_quantiles))
 
     def without_ranking(self) -> "Policy":
         config = AgentConfig(n=self.config.n, fallback_reply=self.config.fallback_reply, min_fit=0)

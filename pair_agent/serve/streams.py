@@ -63,7 +63,7 @@ async def pass_events(
     try:
         body = protocol.assemble(events)
         await finish(Answer(body, protocol.chat_choices(body), {}), first_token)
-    except (KeyError, TypeError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
         log_failure("A stream could not be read, and was not recorded", error)
     yield last
 
