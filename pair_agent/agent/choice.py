@@ -6,6 +6,7 @@
 import inspect
 import logging
 import math
+import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -28,7 +29,8 @@ AGREEMENT_WEIGHT = 0.25
 """The further gap that a challenger needs, for each factor of e by which it is outvoted."""
 
 _FAMILIAR_FIT, _FAMILIAR_UNCERTAINTY = 0.2, 0.5
-_GOOD_ENOUGH_QUANTILE = 0.5
+_GOOD_ENOUGH = 1 / 3
+"""The way from the lower to the upper quartile of held-out scores. It was chosen in the simulator."""
 _MIN_FIT, _MAX_UNCERTAINTY = 0.1, 0.9
 
 Reason = Literal["only", "first", "commonest", "better", "all_broken", "all_poor", "all_vetoed", "unchecked"]
@@ -149,9 +151,13 @@ def _votes_by_kind(options: Sequence[Option]) -> Counter[Kind]:
 def good_enough_score(score_quantiles: Sequence[float]) -> float | None:
     """Return the score that ends the drawing, given the quantiles of the scores of held-out logged actions.
 
-    Those actions are samples of the same agent, so a sample reaches this score about every other time.
+    Those actions are samples of the same agent. The score lies between their quartiles, so it is above the median of an
+    agent whose actions are mostly poor, and below that of one whose actions are mostly good.
     """
-    return score_quantiles[int(_GOOD_ENOUGH_QUANTILE * len(score_quantiles))] if score_quantiles else None
+    if not score_quantiles:
+        return None
+    lower, _, upper = statistics.quantiles(score_quantiles, n=4)
+    return lower + _GOOD_ENOUGH * (upper - lower)
 
 
 class Policy(NamedTuple):

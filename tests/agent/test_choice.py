@@ -97,7 +97,7 @@ def test_more_samples_are_drawn_only_in_doubt_and_up_to_the_ceiling(texts, score
 
 def test_the_score_that_is_good_enough_comes_from_held_out_scores():
     assert good_enough_score([]) is None
-    assert 40 < good_enough_score(range(100)) < 70
+    assert good_enough_score([0] * 60 + [3] * 40) == good_enough_score([0] * 40 + [3] * 60) == 1
 
 
 def test_a_simulated_language_model_loses_its_cut_off_samples_too(reranker):
