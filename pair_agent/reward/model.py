@@ -104,7 +104,8 @@ class PairModel(nn.Module):
         """Combine the network's prediction, the risks of the calls and the meaning check's logits."""
         calls = self.calls
         risks = calls.excess_risks(prefix, candidates) if calls and calls.trust.any() else None
-        signals = Signals(*prediction.numbers.T)._replace(call_risks=risks, soundness=soundness)
+        after_tool = bool(prefix) and prefix[-1].role == "tool"
+        signals = Signals(*prediction.numbers.T)._replace(call_risks=risks, soundness=soundness, after_tool=after_tool)
         fields = self.calibration.apply(signals, calls.trust if calls else None)
         rows = [Details(zip(fields, values, strict=True)) for values in np.column_stack(list(fields.values())).tolist()]
         for index, details in enumerate(rows):

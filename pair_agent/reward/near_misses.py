@@ -24,6 +24,7 @@ KINDS = {
     "false_success": "Claiming success without the call, or after it failed",
     "stalling": "Promising to look, in place of the call",
     "asking_again": "A question that the user has answered",
+    "giving_up": "A farewell or a hand-off while there is work to do",
     "rudeness": "An insult added",
     "echo": "The dialogue's own words, spliced",
 }
@@ -37,6 +38,7 @@ _REACH = 1500
 """Values are looked for in this many characters of a reply."""
 _RECENT = 4
 _ASKS_CONSENT = regex.compile(r"(?i)\b(confirm|proceed|go ahead|shall i|should i|is (this|that) (right|correct))\b")
+_OFFERS_MORE = regex.compile(r"(?i)\b(else|more|further|other|all|human|transfer)\b")
 _YES = regex.compile(r"(?i)\W*(yes|yeah|yep|sure|correct|i confirm|please (go ahead|proceed))\b[^?]*")
 _LOOKS_UP = regex.compile(r"(?i)(get|find|list|search|look|read|check|fetch|query|calculate|think|transfer_to)")
 
@@ -135,6 +137,12 @@ class NearMissMaker:
             moved_on = len(_words(question) & _words(action.text)) < 0.4 * len(_words(question))
             if question.endswith("?") and "?" not in answer and moved_on:
                 yield prefix, action, Message("agent", question)
+
+    def giving_up(self, prefix: Sequence[Message], action: Message) -> Iterator[Edit]:
+        """There was work to do if the agent asked about the task, which an offer of further help does not."""
+        asks = action.content.endswith("?") and not _OFFERS_MORE.search(action.content)
+        if asks and prefix and prefix[-1].role == "user":
+            yield prefix, action, Message("agent", self._phrase("endings"))
 
     def rudeness(self, prefix: Sequence[Message], action: Message) -> Iterator[Edit]:
         if not action.tool_calls:

@@ -33,6 +33,7 @@ class Signals(NamedTuple):
     prefix_novelty: Floats  # of the prefix's newest message
     call_risks: Floats | None = None  # (candidates, risks) logits above the typical, and NaN for a reply without calls
     soundness: Floats | None = None  # the meaning check's logits
+    after_tool: bool = False
 
 
 def network_score(relative_fit: Floats, advantage: Floats, fit_weight: Floats | float, fit_bonus: float = 0) -> Floats:
@@ -65,6 +66,9 @@ class Calibration(BaseModel):
     fit_intercept: float
     typical_fit: float
     """This is the median calibrated logit of logged replies. It is high where the logs always say the same thing."""
+    fit_stretch: float
+    """The score multiplies fit logits by this. Runs of one task offer each other's right replies as wrong ones, which
+    flattens `fit_slope` until even a reply that is far out of place would cost little."""
     fit_weight: float
     """The fit counts this much beside the advantage. It is low where what is usual in the logs often goes badly."""
     fit_bonus: float
@@ -83,13 +87,13 @@ class Calibration(BaseModel):
         fit_logit = self.fit_slope * signals.fit + self.fit_intercept
         trusted = self.trust * signals.advantage
         fit_weight: Floats | float = self.fit_weight
-        if (
-            signals.soundness is not None
-        ):  # after an unfamiliar message the fit only guesses, and the check knows better
+        # After unfamiliar words the fit only guesses, and the check knows better. A tool's results are often odd.
+        if signals.soundness is not None and not signals.after_tool:
             strangeness = self._deviations(2 * signals.prefix_novelty) - _UNFAMILIAR
             fit_weight *= 1 - _UNFAMILIAR_DISCOUNT * expit(2 * strangeness)
+        relative_fit = self.fit_stretch * (fit_logit - self.typical_fit)
         fields = {
-            "score": network_score(fit_logit - self.typical_fit, trusted, fit_weight, self.fit_bonus),
+            "score": network_score(relative_fit, trusted, fit_weight, self.fit_bonus),
             "advantage": self.advantage_mean + self.advantage_scale * trusted,
             "fit": expit(fit_logit),
             "uncertainty": expit(self._deviations(signals.novelty + signals.prefix_novelty) - 2),

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 import peft
@@ -9,23 +10,30 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import functional
+from torch.optim.lr_scheduler import LambdaLR
 
 from pair_agent.dialogue import Dialogue
 from pair_agent.progress import say
 from pair_agent.reward.encoder import has_fast_bf16
 from pair_agent.reward.meaning import CONTEXT_MESSAGES, MeaningCheck, Row
-from pair_agent.reward.near_misses import sample_near_misses
+from pair_agent.reward.near_misses import KINDS, NearMiss, sample_near_misses
 from recipes.starter.scenes import Example, read_scenes
 
-EPOCHS, LEARNING_RATE, WARMUP_STEPS = 2, 8e-4, 30
+EPOCHS, LEARNING_RATE, TOOL_LEARNING_RATE, WARMUP_STEPS = 2, 8e-4, 3e-4, 30
 RANK, LORA_SCALE = 16, 2
 BATCH_TOKENS = 1300
 _UNLABELLED_WEIGHT = 0.4
+_FIRST_KINDS = [kind for kind in KINDS if kind != "giving_up"]
 NEAR_MISSES_PER_KIND = {"sgd": 40, "star": 15, "taubench": 16}
 CONSENT_CASES = 110
 """Real agents ask for consent at length, which no scene does, so tau-bench gives this many more such cases."""
 SELECTION_CASES = {"sgd": 900, "star": 200}
 """In these, a logged reply meets three from similar dialogues. Each epoch draws all cases from the corpora anew."""
+
+TOOL_CASES = {"consent": 220, "stalling": 170, "false_success": 80, "invented_value": 30, "corrected_value": 30}
+ENDING_CASES = {"sgd": 200, "star": 80}
+TOOL_SCENES = 900
+"""A last, short stage dwells on when to call a tool, and when to end. Some scenes keep the rest fresh."""
 
 Label = bool | None
 """None is a reply that is probably worse than the sound ones, but may well have no flaw."""
@@ -41,13 +49,17 @@ def train_meaning_check(corpora: dict[str, Sequence[Dialogue]], output: Path) ->
     for epoch in range(EPOCHS):
         logged = [*_near_miss_examples(corpora, epoch), *_selection_examples(corpora, epoch)]
         epochs.append(_batches(written + [_tokenise(check, [example]) for example in logged], epoch))
+    _fit(check, epochs, LEARNING_RATE)
+    _fit(check, [_tool_stage(check, written, corpora)], TOOL_LEARNING_RATE)
+    _save_adapter(check, output)
+
+
+def _fit(check: MeaningCheck, epochs: list[list[Scene]], learning_rate: float) -> None:
     weights = [weight for weight in check.parameters() if weight.requires_grad]
-    optimiser = torch.optim.AdamW(weights, LEARNING_RATE, betas=(0.9, 0.98), fused=True)
+    optimiser = torch.optim.AdamW(weights, learning_rate, betas=(0.9, 0.98), fused=True)
     steps = sum(map(len, epochs))
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimiser, lambda step: min((step + 1) / WARMUP_STEPS, 1 - step / steps)
-    )
-    for epoch, batches in enumerate(epochs):
+    schedule = LambdaLR(optimiser, lambda step: min((step + 1) / WARMUP_STEPS, 1 - step / steps))
+    for batches in epochs:
         total = 0.0
         for batch in batches:
             loss = _loss(check, batch)
@@ -57,8 +69,18 @@ def train_meaning_check(corpora: dict[str, Sequence[Dialogue]], output: Path) ->
             optimiser.zero_grad()
             schedule.step()
             total += loss.item()
-        say(f"Meaning check, epoch {epoch + 1}: {len(batches)} steps, loss {total / len(batches):.3f}")
-    _save_adapter(check, output)
+        say(f"Meaning check: {len(batches)} steps, with a mean loss of {total / len(batches):.3f}")
+
+
+def _tool_stage(check: MeaningCheck, written: list[Scene], corpora: dict[str, Sequence[Dialogue]]) -> list[Scene]:
+    misses = []
+    for seed, (kind, count) in enumerate(TOOL_CASES.items(), EPOCHS):
+        misses += sample_near_misses(corpora["taubench"], count, seed, for_test=False, kinds=[kind])
+    for name, count in ENDING_CASES.items():
+        misses += sample_near_misses(corpora[name][::5], count, EPOCHS, for_test=False, kinds=["giving_up"])
+    logged = [*_examples_of(misses), *islice(_selection_examples(corpora, EPOCHS), 250)]
+    scenes = random.Random(EPOCHS).sample(written, TOOL_SCENES)
+    return _batches(scenes + [_tokenise(check, [example]) for example in logged], EPOCHS)
 
 
 def _with_adapter(check: MeaningCheck) -> MeaningCheck:
@@ -76,7 +98,11 @@ def _near_miss_examples(corpora: dict[str, Sequence[Dialogue]], seed: int) -> It
     misses = sample_near_misses(corpora["taubench"], CONSENT_CASES, seed, for_test=False, kinds=["consent"])
     for name, count in NEAR_MISSES_PER_KIND.items():
         dialogues = random.Random(seed).sample(list(corpora[name]), min(1000, len(corpora[name])))
-        misses += sample_near_misses(dialogues, count, seed, for_test=False)
+        misses += sample_near_misses(dialogues, count, seed, for_test=False, kinds=_FIRST_KINDS)
+    return _examples_of(misses)
+
+
+def _examples_of(misses: list[NearMiss]) -> Iterator[Example]:
     for miss in misses:
         # The check sees only the last few messages, so it cannot know what was never said in a long dialogue.
         if miss.kind != "invented_value" or len(miss.prefix) <= CONTEXT_MESSAGES:
