@@ -25,6 +25,7 @@ from pair_agent.evaluate.report import evaluate
 from pair_agent.evaluate.sample import Sample
 from pair_agent.evaluate.scoring import score_turns
 from pair_agent.logs.corpus import Logs
+from pair_agent.rerank.reranker import Request
 
 Columns = dict[str, np.ndarray]
 FOLDS = 5
@@ -44,6 +45,12 @@ def held_out_turns(model: Path, logs: Logs) -> tuple[Sample, Columns]:
     scored = score_turns(reranker, sample, sample.chosen, 0, width=1)
     scores = scores_by_scorer(scored, scored.with_shuffled_prefixes(reranker))
     scores |= {"advantage": scored.pair.advantage, "fit": scored.pair.fit}
+    # The meaning check is too slow for every turn, so the whole score is valid only within a prefix.
+    _, prefix_of, counts = np.unique(sample.prefix_keys[scored.actions], return_inverse=True, return_counts=True)
+    rivalled = np.flatnonzero(counts[prefix_of] > 1)
+    actions, scores["whole_score"] = scored.actions[rivalled], scored.pair.score.copy()
+    requests = list(map(Request, sample.prefixes(actions), ([sample.replies[action]] for action in actions)))
+    scores["whole_score"][rivalled, 0] = [row[0].score for row in reranker.details_many(requests)]
     places = {"prefix": sample.prefix_keys, "dialogue": sample.turns.dialogue_of, "key": sample.keys}
     places |= {"cluster": sample.clusters, "rating": sample.turns.given}
     return sample, {n: x[:, 0] for n, x in scores.items()} | {n: x[scored.actions] for n, x in places.items()}
