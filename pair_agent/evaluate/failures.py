@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.cluster.hierarchy import fcluster, linkage
+from scipy.spatial.distance import pdist
 from scipy.stats import rankdata
 
 from pair_agent.dialogue import ROLES, Message, ToolCall, answered_calls, failed_calls
@@ -25,6 +26,8 @@ _MOST_CLUSTERED = 3000
 _CLUSTERS = 8
 _TEXT_WEIGHT = 0.5
 """A reply's text counts this much in clustering, and its usual reaction 1."""
+_SAME_COMPLAINT = 0.3
+"""Clusters are joined within this cosine distance."""
 _FALSE_ALARMS = 0.01
 """Where outcomes have nothing to do with the replies, this is about the chance that any kind is reported."""
 _EXAMPLES, _CONTEXT_MESSAGES = 3, 2
@@ -184,7 +187,8 @@ def _group_worst_actions(scored: ScoredTurns, credit: Floats) -> list[tuple[str,
             action = scored.actions[row]
             by_type[_tool_of(sample.replies[action]), bool(credit[row] < 0)].append(action)
     groups: list[tuple[str, str | None, Index]] = []
-    for actions in _cluster(sample, np.array(by_type.pop((None, False), []), int)):
+    clusters = _cluster(sample, np.array(by_type.pop((None, False), []), int))
+    for actions in _merge_by_complaint(sample, clusters, scored.actions[credit > 1 - _WORST_SHARE]):
         groups.append((_describe_replies(sample, actions), None, actions))
     for (tool, strays), calls in by_type.items():
         title = f"Calls of {tool} that no successful run of the task made" if strays else f"Low-scoring calls of {tool}"
@@ -206,8 +210,7 @@ def _cluster(sample: Sample, actions: Index) -> list[Index]:
     features = replies
     if has_reaction.sum() > 1:
         x, y = replies[has_reaction], _normalised(sample.message_vectors(messages[has_reaction] + 1))
-        weights = np.linalg.solve(x.T @ x + np.eye(x.shape[1]), x.T @ y)
-        features = np.hstack([_TEXT_WEIGHT * replies, _normalised(replies @ weights)])
+        features = np.hstack([_TEXT_WEIGHT * replies, _normalised(replies @ _ridge(x, y))])
     known = features[:: math.ceil(len(features) / _MOST_CLUSTERED)]
     labels = fcluster(linkage(known, "ward"), _CLUSTERS, "maxclust")
     centres = np.stack([known[labels == label].mean(0) for label in np.unique(labels)])
@@ -215,6 +218,38 @@ def _cluster(sample: Sample, actions: Index) -> list[Index]:
     order = np.argsort(distances.min(1), kind="stable")
     nearest = distances.argmin(1)[order]
     return [actions[order[nearest == label]] for label in np.unique(nearest)]
+
+
+def _merge_by_complaint(sample: Sample, clusters: list[Index], well_credited: Index) -> list[Index]:
+    """Join clusters that differ only in topic: their reactions depart in the same way from those of good replies."""
+
+    def replies_and_reactions(actions: Index) -> tuple[Floats, Floats]:
+        messages = sample.turns.actions[actions[_has_reaction(sample, actions)][:_MOST_CLUSTERED]]
+        return sample.message_vectors(messages), sample.message_vectors(messages + 1)
+
+    x, y = replies_and_reactions(well_credited)
+    answered = [replies_and_reactions(actions) for actions in clusters]
+    if len(clusters) < 2 or not len(x) or not all(len(replies) for replies, _ in answered):
+        return clusters
+    scale = np.linalg.norm(x, axis=1).mean()
+    weights = _ridge((x - x.mean(0)) / scale, y - y.mean(0))
+    complaints = [
+        reactions.mean(0) - y.mean(0) - (replies.mean(0) - x.mean(0)) / scale @ weights
+        for replies, reactions in answered
+    ]
+    distances = np.nan_to_num(pdist(np.stack(complaints), "cosine"), nan=1)
+    labels = fcluster(linkage(distances, "average"), _SAME_COMPLAINT, "distance")
+    merged = []
+    for label in np.unique(labels):
+        parts = [actions for actions, own in zip(clusters, labels, strict=True) if own == label]
+        # Each part's typical replies stay in front.
+        places = np.concatenate([np.linspace(0, 1, len(part)) for part in parts])
+        merged.append(np.concatenate(parts)[np.argsort(places, kind="stable")])
+    return merged
+
+
+def _ridge(x: Floats, y: Floats) -> Floats:
+    return np.linalg.solve(x.T @ x + np.eye(x.shape[1]), x.T @ y)
 
 
 def _has_reaction(sample: Sample, actions: Index) -> Mask:
