@@ -23,7 +23,7 @@ from pair_agent.envs.agents import customers, sample
 from pair_agent.envs.config import SimulateConfig
 from pair_agent.evaluate.config import EvalConfig
 from pair_agent.evaluate.examples import worst_credited
-from pair_agent.evaluate.failures import Kind, credit_of, find_failures, score_ranks
+from pair_agent.evaluate.failures import Kind, credit_of, find_failures
 from pair_agent.evaluate.held_out import HeldOut
 from pair_agent.evaluate.sample import Sample
 from pair_agent.evaluate.scoring import ScoredTurns, score_turns
@@ -93,7 +93,7 @@ def retail(reranker: Reranker, folder: Path) -> dict[str, Any]:
         wrong_writes = {row["id"]: row["wrong"] for row in map(json.loads, file)}
     scored = score_all(reranker, logs)
     drawn, credit = scored.sample, credit_of(scored)
-    credits = {"credit": credit, "without groups": score_ranks(scored), "raw score": scored.pair.score[:, 0]}
+    credits = {"credit": credit, "score alone": scored.pair.score[:, 0]}
     hits: dict[str, list[float]] = defaultdict(list)
     episodes = [index for index, each in enumerate(drawn.logs) if not each.outcome and wrong_writes.get(each.id)]
     for index in episodes:

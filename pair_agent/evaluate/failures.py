@@ -19,7 +19,7 @@ from pair_agent.logs.corpus import Logs
 from pair_agent.reward.text import Floats, Index, Mask
 
 MOST_KINDS = 5
-_WORST_SHARE = 1 / 3
+_WORST_SHARE = 0.5
 """This share of the actions, those with the lowest credit, is sorted into kinds."""
 _USUALLY_SHARED = 0.8
 _MOST_CLUSTERED = 3000
@@ -113,27 +113,13 @@ def _tool_errors(sample: Sample, dialogues: Index) -> dict[tuple[str, str], list
 
 
 def credit_of(scored: ScoredTurns) -> Floats:
-    """Return each scored turn's credit: its entry in `score_ranks`, or less than 0 for a call that strays."""
-    credit = score_ranks(scored)
+    """Return each scored turn's credit: the rank of its score, from 0 to 1, or less than 0 for a call that strays."""
+    credit = (rankdata(scored.pair.score[:, 0]) - 0.5) / len(scored.actions)
     strays = _stray_calls(scored.sample, scored.dialogues)
     for row, action in enumerate(scored.actions.tolist()):
         if action in strays:
             credit[row] = -strays[action]
     return credit
-
-
-def score_ranks(scored: ScoredTurns) -> Floats:
-    """Return the rank of each turn's score, from 0 to 1, among the calls of the same tool or among all other replies.
-
-    Across those the score says little about blame: a call that changes something scores high because success needs
-    one, even if this one is wrong.
-    """
-    tools = np.array([_tool_of(scored.sample.replies[action]) or "" for action in scored.actions])
-    ranks = np.zeros(len(tools))
-    for tool in np.unique(tools):
-        rows = tools == tool
-        ranks[rows] = (rankdata(scored.pair.score[rows, 0]) - 0.5) / rows.sum()
-    return ranks
 
 
 def _stray_calls(sample: Sample, dialogues: Index) -> dict[int, float]:
@@ -188,7 +174,7 @@ def _group_worst_actions(scored: ScoredTurns, credit: Floats) -> list[tuple[str,
             by_type[_tool_of(sample.replies[action]), bool(credit[row] < 0)].append(action)
     groups: list[tuple[str, str | None, Index]] = []
     clusters = _cluster(sample, np.array(by_type.pop((None, False), []), int))
-    for actions in _merge_by_complaint(sample, clusters, scored.actions[credit > 1 - _WORST_SHARE]):
+    for actions in _merge_by_complaint(sample, clusters, scored.actions[credit >= _WORST_SHARE]):
         groups.append((_describe_replies(sample, actions), None, actions))
     for (tool, strays), calls in by_type.items():
         title = f"Calls of {tool} that no successful run of the task made" if strays else f"Low-scoring calls of {tool}"
