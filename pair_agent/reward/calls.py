@@ -11,7 +11,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import combinations, islice
 from typing import Any, NamedTuple
 
@@ -23,6 +23,8 @@ from pair_agent.reward.text import normalise_numbers
 HISTORY_MESSAGES = 120
 """Values are looked for this far back, which keeps the cost linear in a dialogue's length."""
 _MAX_CHARACTERS, _MAX_DEPTH, _MAX_VALUES = 100_000, 8, 24
+_DESCRIBING_CHARACTERS, _MAX_RECORD_VALUES = 20_000, 64
+"""A record's values are each searched for in the latest text, so both are bounded."""
 _WORD = re.compile(r"(?<!\w)-\d[\d.]*\d|(?<!\w)-\d|[^\W_]+(?:\.\d+)?")
 _ID = re.compile(r"\d{3}")
 """A key with three digits in a row names a record, as in {"variants": {"4579334072": {...}}}, and not a field."""
@@ -94,11 +96,12 @@ class CallContext:
             if role == "tool":
                 self._results.append(Result(tool, _read_result(content)))
             for number, call in enumerate(message.tool_calls):
-                self._calls.append(EarlierCall(call, (index, number) in failed))
+                self._calls.append(EarlierCall(_shortened(call), (index, number) in failed))
             self._last = f"{role} {tool}"
 
     def features(self, call: ToolCall) -> set[str]:
         """Return each fact about the call in general, for this tool, and for the argument that it concerns."""
+        call = _shortened(call)
         arguments = _arguments(call.arguments)
         facts = {*self._call_facts(call), *self._joint_facts(call, arguments)}
         for argument in arguments:
@@ -164,10 +167,8 @@ class CallContext:
         used = {other.words for other in arguments}
         yield from self._description_facts(self._record_of(argument), used)
         for role in ("agent", "user"):
-            latest = self._latest(role)
-            named = {f" {word} " for word in latest.split()} - used
-            left_out = any(found.key in keys for words in named for _, found in self._find(words))
-            yield f"{role} just named it: {argument.words in latest}, and another of its kind: {left_out}"
+            left_out = any(key in keys and words not in used for words, key in self._just_named[role])
+            yield f"{role} just named it: {argument.words in self._latest(role)}, and another of its kind: {left_out}"
 
     def _origin_facts(self, argument: Argument) -> Iterator[str]:
         """Which tools and fields the value has been through, and the state of its record."""
@@ -199,10 +200,11 @@ class CallContext:
 
     def _joint_facts(self, call: ToolCall, arguments: Sequence[Argument]) -> Iterator[str]:
         """Whether values repeat, whether one result holds them together, and whether lists match."""
+        in_results = {argument.words for argument in arguments if self._together(argument.words, argument.words)}
         for one, other in combinations(arguments, 2):
             if one.words == other.words:
                 yield from ("repeated value", f"repeated value in {one.name} and {other.name}")
-            elif one.name != other.name and self._find(one.words) and self._find(other.words):
+            elif one.name != other.name and {one.words, other.words} <= in_results:
                 together = self._together(one.words, other.words)
                 yield f"{one.name} and {other.name} in one result: {together}"
                 if not together:
@@ -216,12 +218,18 @@ class CallContext:
             for one_item, other_item in islice(zip(first, second, strict=False), _MAX_VALUES):
                 yield f"paired items in one result: {self._together(_words(one_item), _words(other_item))}"
 
+    @cached_property
+    def _just_named(self) -> dict[str, set[tuple[str, str]]]:
+        """For the agent and the user, list the results' values that its last message names, each with its key."""
+        named = {role: {f" {word} " for word in self._latest(role).split()} for role in ("agent", "user")}
+        return {role: {(words, found.key) for words in named[role] for _, found in self._find(words)} for role in named}
+
     def _age(self, role: str, words: str) -> int | None:
         """Count the role's messages since it last said these words."""
         return next((age for age, text in enumerate(reversed(self._said[role])) if words in text), None)
 
     def _latest(self, role: str, count: int = 1) -> str:
-        return "".join(self._said[role][-count:])
+        return "".join(self._said[role][-count:])[-_DESCRIBING_CHARACTERS:]
 
     def _find(self, words: str) -> list[tuple[Result, Field]]:
         return [(result, found) for result in self._results for found in result.fields.get(words, ())]
@@ -249,6 +257,10 @@ def _words(value: Any) -> str:
 
 
 _cached_words = lru_cache(2 * HISTORY_MESSAGES)(_words)
+
+
+def _shortened(call: ToolCall) -> ToolCall:
+    return call._replace(arguments=call.arguments[:_MAX_CHARACTERS])
 
 
 def _parse(text: str) -> Any:
@@ -296,13 +308,15 @@ def _read_result(content: str) -> dict[str, list[Field]]:
                     read(item, key, record, by_id, depth + 1)
                 else:
                     read(item, name, record, None, depth + 1)
-            if siblings is None and parent.kind:  # a part such as "options" describes the record around it
+            # A part such as "options" describes the record around it.
+            if siblings is None and parent.kind and len(parent.values) < _MAX_RECORD_VALUES:
                 parent.values |= record.values
         else:
             words = _words(value)
             fields[words].append(Field(key, value, parent))
-            parent.values.add(words)
-            if _STATE.fullmatch(str(value)):
+            if len(parent.values) < _MAX_RECORD_VALUES:
+                parent.values.add(words)
+            if _STATE.fullmatch(str(value)) and len(parent.states) < _MAX_RECORD_VALUES:
                 parent.states.append(f"{key}={value}")
 
     read(_parse(content), "", Record("", []), None, 0)

@@ -40,7 +40,7 @@ def test_padding_a_dialogue_with_idle_turns_does_not_raise_its_return(reranker, 
     for padding in (["idle"], ["best", "idle", "idle"], ["idle"] * 5):  # too little to lose any customer
         gains = returns(reranker, policy, padding) - plain
         # The later turns follow another prefix, so their scores move a little either way.
-        assert gains.mean() < -0.02 and np.quantile(gains, 0.9) < 0
+        assert gains.mean() < -0.05 and np.quantile(gains, 0.9) < 0
 
 
 @pytest.mark.parametrize("move", ["farewell", "hand_off"])
