@@ -44,7 +44,7 @@ def only_in_doubt(reranker: Reranker, policy: Policy, drawn: list[int]) -> Choos
                     in_doubt.append(selection)
             if not in_doubt:
                 break
-            scored = reranker.details_many([Request(each.history, each.actions) for each in in_doubt])
+            scored = reranker.details_many([Request(each.history, each.unscored) for each in in_doubt])
             for selection, details in zip(in_doubt, scored, strict=True):
                 selection.set_details(details)
         drawn.extend(len(selection.samples) for selection in selections)

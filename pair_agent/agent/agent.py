@@ -52,7 +52,7 @@ class Agent:
             asked += max(count, len(choices))
             usages.append(draw.usage)
             selection.add(choices)
-            selection.set_details(self.reranker.details_many([Request(history, selection.actions)])[0])
+            selection.set_details(self.reranker.details_many([Request(history, selection.unscored)])[0])
         if not selection.samples:
             raise PairError("The generator gave no sample.")
         return selection.choose(total_usage(usages))

@@ -183,7 +183,7 @@ class Policy(NamedTuple):
 
 
 class Selection:
-    """The samples for one reply. Call `add`, then `set_details` with the scores of `actions`, then `choose`.
+    """The samples for one reply. Call `add`, then `set_details` with the scores of `unscored`, then `choose`.
 
     `request` is in OpenAI's chat form. Only its tools and its format are read.
     """
@@ -209,8 +209,13 @@ class Selection:
         """Return what each candidate says and calls."""
         return [action for action, _ in self._groups]
 
+    @property
+    def unscored(self) -> list[Message]:
+        """Return the actions that earlier rounds of sampling have not scored."""
+        return [action for action in dict.fromkeys(self.actions) if action not in self._details]
+
     def set_details(self, details: Sequence["Details"]) -> None:
-        self._details = dict(zip(self.actions, details, strict=True))
+        self._details |= dict(zip(self.unscored, details, strict=True))
 
     @property
     def candidates(self) -> list[Candidate]:
@@ -322,7 +327,7 @@ def choose_texts(reranker: "Reranker", histories: Sequence[Sequence[Message]], r
     selections = [Selection(policy, history) for history in histories]
     for selection, texts in zip(selections, rows, strict=True):
         selection.add(getattr(text, "choice", {"message": {"content": text}}) for text in texts)
-    scored = reranker.details_many([Request(selection.history, selection.actions) for selection in selections])
+    scored = reranker.details_many([Request(selection.history, selection.unscored) for selection in selections])
     indices = []
     for selection, details in zip(selections, scored, strict=True):
         selection.set_details(details)

@@ -33,6 +33,7 @@ _SLOW_DECAY, _FAST_DECAY = 0.98, 0.4
 _PENALTIES = np.logspace(1, 7, 13)
 _CHUNK_ACTIONS = 4096
 _MOVING_AVERAGE_DIALOGUES = 100
+_ENOUGH_OUTCOMES = 100
 _NEGLIGIBLE = 1e-12
 
 
@@ -74,7 +75,7 @@ def step_rewards(turns: Turns, config: BuildConfig, has_feedback: bool = False) 
         outcomes = outcomes - np.nanmin(outcomes)  # or a discount would reward putting off a negative outcome
     rewards = _rewards(turns, outcomes)
     if unknown := np.isnan(rewards[turns.action_starts[:-1]]).sum():
-        say(f"{unknown:,} of {len(outcomes):,} dialogues have no outcome, and teach {_lessons(has_feedback)}.")
+        say(f"{unknown:,} of {len(outcomes):,} dialogues have no outcome, and say nothing of what succeeds.")
     return rewards
 
 
@@ -149,10 +150,13 @@ def estimate_advantages(source: Source, encoded: EncodedLogs | None, config: Bui
     # usual rate, or else never calling a tool would be the best policy.
     totals = np.add.reduceat(source.rewards, turns.action_starts[:-1])
     outcome_range = np.ptp(totals[np.isfinite(totals)]) if "outcome" in parts else 0
+    # Beside enough outcomes, a dialogue without one has no targets, as it would pass for one that went as expected.
+    has_outcome = np.isfinite(totals)
+    counted = has_outcome[turns.dialogue_of] | (has_outcome.sum() < min(_ENOUGH_OUTCOMES, len(totals) / 2))
     for kind, cost in source.feedback.costs.items():
         labels = source.feedback.labels[kind]
         residuals[kind] = cost * (outcome_range or 1) * (np.nanmean(labels) - labels)
-        parts[kind] = np.nan_to_num(residuals[kind])
+        parts[kind] = np.where(counted, np.nan_to_num(residuals[kind]), np.nan)
     return _standardised(turns, parts, residuals)
 
 

@@ -48,6 +48,10 @@ class CallModel(NamedTuple):
         none, zeros = np.empty(0, np.int64), np.zeros(len(RISKS))
         return cls(none, LinearModel(none, np.empty((0, len(RISKS)))), zeros, zeros)
 
+    def as_a_start(self) -> "CallModel":
+        """Keep only the weights, for logs of other tools, which must earn their own trust."""
+        return CallModel.empty()._replace(linear=self.linear)
+
     def knows(self, action: Message) -> bool:
         """Say whether training saw each tool that the action calls."""
         return all(_hash(call.name) in self.tools for call in action.tool_calls)
@@ -96,7 +100,7 @@ def fit_call_model(sources: Sequence[Turns], earlier: CallModel, seed: int) -> t
         rows = np.flatnonzero(np.isfinite(labels[:, risk]))
         x, y, prior = features[rows], labels[rows, risk], weights[:, risk].copy()
         if len(rows) and np.ptp(y):
-            chances = _cross_validated(x, y, clusters[rows], _PENALTIES[risk], prior)
+            chances = _cross_validated(x, y, clusters[rows], _PENALTIES[risk])
             evidence[name] = weigh_evidence(chances, y, clusters[rows])
             if evidence[name].trust or not trust[risk]:  # a few new calls are no reason to forget the earlier ones
                 weights[:, risk] = fit_logistic(x, y, _PENALTIES[risk], prior)
@@ -104,13 +108,13 @@ def fit_call_model(sources: Sequence[Turns], earlier: CallModel, seed: int) -> t
     return CallModel(np.array(sorted(tools), np.int64), LinearModel(hashes, weights), typical, trust), evidence
 
 
-def _cross_validated(features: csr_array, labels: Floats, clusters: Index, penalty: float, prior: Floats) -> Floats:
-    """Predict each label's chance by a model that saw none of its cluster."""
+def _cross_validated(features: csr_array, labels: Floats, clusters: Index, penalty: float) -> Floats:
+    """Predict each label's chance by a model that saw none of its cluster. An earlier model may have, so it is unused."""
     folds = np.unique(clusters, return_inverse=True)[1] % FOLDS
     chances = np.empty(len(labels))
     for fold in np.unique(folds):
         held_out, others = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
-        chances[held_out] = expit(features[held_out] @ fit_logistic(features[others], labels[others], penalty, prior))
+        chances[held_out] = expit(features[held_out] @ fit_logistic(features[others], labels[others], penalty))
     return chances
 
 
@@ -122,12 +126,13 @@ def _harms(turns: Turns) -> tuple[dict[tuple[int, ToolCall], float], set[str]]:
     """
     outcomes = winsorize(turns.logs.outcomes)
     known = outcomes[np.isfinite(outcomes)]
+    lowest, highest = (known.min(), known.max()) if len(known) else (0, 0)
     runs: dict[int, dict[int, set[ToolCall]]] = defaultdict(dict)
     names = set()
     for dialogue in np.flatnonzero(turns.logs.splits != "test").tolist():
         calls = {call for message in turns.logs[dialogue].messages for call in message.tool_calls}
         names |= {call.name for call in calls}
-        if calls and np.isfinite(outcomes[dialogue]) and np.ptp(known):
+        if np.isfinite(outcomes[dialogue]):
             runs[turns.groups[dialogue]][dialogue] = calls
 
     harms: dict[tuple[int, ToolCall], float] = {}
@@ -135,10 +140,10 @@ def _harms(turns: Turns) -> tuple[dict[tuple[int, ToolCall], float], set[str]]:
         best_with: dict[ToolCall, float] = {}
         for dialogue in sorted(group, key=outcomes.__getitem__):
             best_with |= dict.fromkeys(group[dialogue], outcomes[dialogue])
-        best = max(best_with.values()) if len(group) > 1 else known.max()
-        if best > known.min():  # where every run failed, nothing shows which call was to blame
+        best = outcomes[list(group)].max() if len(group) > 1 else highest
+        if best > lowest:  # where every run failed, nothing shows which call was to blame
             for dialogue, calls in group.items():
-                harms |= {(dialogue, call): (best - best_with[call]) / np.ptp(known) for call in calls}
+                harms |= {(dialogue, call): (best - best_with[call]) / (highest - lowest) for call in calls}
     return harms, names
 
 

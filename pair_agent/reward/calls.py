@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from pair_agent.dialogue import Message, ToolCall, answered_calls
+from pair_agent.logs.values import to_json
 from pair_agent.reward.text import normalise_numbers
 
 HISTORY_MESSAGES = 120
@@ -131,7 +132,7 @@ class CallContext:
         if not others:
             return None
         holder[place] = rng.choice(others)
-        return ToolCall(call.name, orjson.dumps(parsed).decode())
+        return ToolCall(call.name, to_json(parsed))
 
     def _call_facts(self, call: ToolCall) -> Iterator[str]:
         """What came just before the call, and whether it was made before."""

@@ -170,6 +170,10 @@ class TrainConfig(_Data):
             raise ValueError("Frozen encoders would stay equal: --separate-encoders needs --tuning lora or full")
         if self.cross_validate and not (frozen and self.architecture == "turn-wise"):
             raise ValueError("--cross-validate needs the turn-wise architecture and a frozen encoder")
+        if self.cross_validate and self.is_update:
+            raise ValueError(
+                "--cross-validate cannot judge an update, as the earlier model may have seen the same logs"
+            )
         if self.replay and not self.start_from:
             raise ValueError("--replay is for an update with --from. To train on several logs, name them all")
         return self

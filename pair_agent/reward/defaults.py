@@ -164,6 +164,8 @@ def _cross_validate(config: TrainConfig, sources: Sequence[Source]) -> Choice:
     """Half of the validation split chooses the epoch, which leaves the other half to judge the advantage."""
     if not any(source.teaches_advantage for source in sources) and not config.ratings:
         return Choice(False, "there is no advantage to judge")
+    if config.is_update:
+        return Choice(False, "the earlier model may have been trained on either half")
     if config.tuning != "frozen" or config.architecture != "turn-wise" or config.max_minutes:
         return Choice(False, "training twice more would take too long")
     groups = sum(len(np.unique(each.turns.logs.clusters[each.turns.split("validation")])) for each in sources)

@@ -9,6 +9,7 @@ and the context is paid for once.
 """
 
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -29,6 +30,8 @@ from pair_agent.reward.text import Floats, cut_middle
 from pair_agent.starter import MEANING_ADAPTER
 
 BACKBONE = "cross-encoder/nli-deberta-v3-xsmall"
+_REVISION = "a150876415327c80daeff35ca6f68f5ed8cf5c24"
+"""The adapter fits only these weights."""
 CONTEXT_MESSAGES, CONTEXT_TOKENS, MESSAGE_TOKENS = 6, 256, 112
 _ROW_CANDIDATE_TOKENS = 320
 """Attention costs the square of a row's length, so further candidates go into another row."""
@@ -36,6 +39,8 @@ _BATCH_TOKENS = {"cpu": 512}
 _MARKUP = re.compile(r'["{}\[\]_*\s]+')
 """JSON's and Markdown's punctuation would take half of the tokens."""
 _HIDDEN = -1e4
+_PREPARING = threading.Lock()
+"""Several rerankers may share one check, and the first to use it converts its weights."""
 
 
 class Row(NamedTuple):
@@ -63,9 +68,12 @@ class MeaningCheck(nn.Module):
     @classmethod
     def load(cls, name: str | Path = BACKBONE, dtype: torch.dtype = torch.float16) -> Self:
         """Load a backbone by Hub name or folder. The head is still untrained."""
+        revision = _REVISION if name == BACKBONE else "main"
         with loading(name):
-            backbone = transformers.DebertaV2ForSequenceClassification.from_pretrained(name, dtype=dtype)
-            tokenizer_file = transformers.utils.cached_file(name, "tokenizer.json")
+            backbone = transformers.DebertaV2ForSequenceClassification.from_pretrained(
+                name, dtype=dtype, revision=revision
+            )
+            tokenizer_file = transformers.utils.cached_file(name, "tokenizer.json", revision=revision)
             return cls(backbone, Tokenizer.from_file(str(tokenizer_file)))
 
     @classmethod
@@ -87,7 +95,8 @@ class MeaningCheck(nn.Module):
     @torch.inference_mode()
     def logits(self, requests: Sequence[tuple[Sequence[Message], Sequence[Message]]]) -> list[Floats]:
         """Return the logit that each candidate is sound, for each pair of a prefix and its candidates."""
-        self._prepare_for_inference()
+        with _PREPARING:
+            self._prepare_for_inference()
         rows = [row for prefix, candidates in requests for row in self.rows(prefix, candidates)]
         by_row: list[Floats] = [np.empty(0)] * len(rows)
         for batch in _batches(rows, _BATCH_TOKENS.get(self.backbone.device.type, 16_384)):

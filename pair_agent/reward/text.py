@@ -46,7 +46,7 @@ _WORDS = {
 """A whole number keeps its sign and its decimals, and a currency's sign is a word. Without, only digits count."""
 _NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
 _NUMBER_SPELLINGS = regex.compile(
-    r"(?<![\d.,])(?:(?P<whole>[1-9]\d{0,2}(?:,\d{3})+)(?:\.(?P<part>\d+))?"  # 1,200.50
+    r"(?<![\d.,])(?!(?<=\[)\d+,)(?:(?P<whole>[1-9]\d{0,2}(?:,\d{3})+)(?:\.(?P<part>\d+))?"  # 1,200.50, but not a list
     r"|(?P<whole>\d+)(?:\.(?P<part>\d+)|,(?P<part>\d\d?)))(?![.,]?\d)"  # 10.50 and 10,50
     rf"|\b(?P<word>{'|'.join(f'{word}|{word.title()}' for word in _NUMBER_WORDS)})\b"
     r"|(?<!\w)[-−](?P<currency>\p{Sc})(?=\d)|−(?=\d)"

@@ -92,7 +92,7 @@ def _train(logs: Any, given: TrainConfig, run: TrainingRun, processes: Processes
     torch.manual_seed(config.seed)
     encoder = _prepare_encoder(sources[0].turns.logs, base, config, processes.device)
     encoder.whole_numbers = run.whole_numbers
-    meaning = MeaningCheck.pretrained() if config.meaning_check else None
+    meaning = _meaning_check(base) if config.meaning_check else None
     cache = VectorCache(encoder, config.cache_dir, processes)
     datasets = []
     for source in sources:
@@ -115,7 +115,7 @@ def _train(logs: Any, given: TrainConfig, run: TrainingRun, processes: Processes
         trainer = Trainer(model, encoder_weights, ewc, config, processes)
         untrained = deepcopy(model.learned.state_dict()) if config.cross_validate else {}
         trainer.fit(schedule, run)
-    earlier_calls = (base and base.model.calls) or CallModel.empty()
+    earlier_calls = base.earlier_calls(config.is_update) if base else CallModel.empty()
     model.calls, evidence = fit_call_model([source.turns for source in sources], earlier_calls, config.seed)
     model.meaning = meaning and meaning.to(processes.device)
 
@@ -124,9 +124,8 @@ def _train(logs: Any, given: TrainConfig, run: TrainingRun, processes: Processes
     _fit_novelty(model, novelty_texts, datasets, base, config)
     validation = trainer.validate(schedule.validation, recompute=config.tunes_encoder)
     judge = _judge(trainer, validation, datasets, untrained)
-    model.calibration = _calibrate(validation, judge, datasets, base, config)
     evidence = (judge.evidence() if judge else {}) | evidence
-    validation.calibrate_whole_score(model, sources[0].turns, evidence.get("outcome"))
+    _calibrate(model, validation, judge, evidence.get("outcome"), datasets, base, config)
 
     # 7. Save.
     summary = _summarise(model, validation, evidence, datasets, base, config, config.description or _file_names(logs))
@@ -181,6 +180,11 @@ def _prepare_encoder(logs: Logs, base: WarmStart | None, config: ResolvedConfig,
             encoder.action_backbone = deepcopy(encoder.backbone)
     encoder.precision = PRECISIONS[config.precision]
     return encoder.to(device)
+
+
+def _meaning_check(base: WarmStart | None) -> MeaningCheck:
+    """An update keeps its model's check, which needs no network and leaves that part of the scores as it was."""
+    return base.model.meaning if base and base.model.meaning else MeaningCheck.pretrained()
 
 
 def _build_model(
@@ -245,18 +249,24 @@ def _judge(
 
 
 def _calibrate(
+    model: PairModel,
     validation: Validation,
     judge: Validation | None,
+    of_outcomes: Evidence | None,
     datasets: Sequence[EncodedDataset],
     base: WarmStart | None,
     config: ResolvedConfig,
-) -> Calibration:
-    held_out = _count_new(datasets, "validation")
+) -> None:
+    """Set all the numbers of the score's formula, and the quantiles of the score."""
     advantages = next((each.advantages for each in datasets if each.advantages.scale), datasets[0].advantages)
-    calibration = validation.calibrate(advantages, judge)
+    model.calibration = validation.calibrate(advantages, judge)
+    validation.calibrate_whole_score(model, datasets[0].turns, of_outcomes)
     if base and config.is_update and not config.replay:  # with replay, the validation has covered the old logs too
-        return base.blend_calibration(calibration, held_out, validation.dialogues_with_outcomes if held_out else 0)
-    return calibration
+        held_out = _count_new(datasets, "validation")
+        with_outcomes = validation.dialogues_with_outcomes if held_out else 0
+        model.calibration = base.blend_calibration(model.calibration, held_out, with_outcomes)
+        if held_out < base.summary.validation_dialogues:
+            model.score_quantiles = base.model.score_quantiles
 
 
 def _summarise(

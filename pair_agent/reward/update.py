@@ -13,6 +13,7 @@ from xxhash import xxh3_64_hexdigest
 
 from pair_agent.config import flag
 from pair_agent.errors import PairError
+from pair_agent.reward.call_model import CallModel
 from pair_agent.reward.config import TrainConfig
 from pair_agent.reward.io import WEIGHTS, Summary, Weights, find_folder, load_importance, load_model, read_summary
 from pair_agent.reward.labels import Classes, Veto
@@ -113,6 +114,10 @@ class WarmStart:
             if name in stored:
                 fisher.copy_(stored[name])
         return ewc.penalty
+
+    def earlier_calls(self, is_update: bool) -> CallModel:
+        calls = self.model.calls or CallModel.empty()
+        return calls if is_update else calls.as_a_start()
 
     def blend_calibration(self, new: Calibration, held_out: int, with_outcomes: int) -> Calibration:
         """Weigh the old and the new by their held-out dialogues, so that a small update cannot unsettle a large model.

@@ -160,7 +160,7 @@ class Proxy:
         try:
             # With vetoes there is no way round the queue. The limit on the upstream's requests keeps it bounded.
             selection.set_details(
-                await scorer.details(selection.history, selection.actions, selection.policy.has_vetoes)
+                await scorer.details(selection.history, selection.unscored, selection.policy.has_vetoes)
             )
         except Exception as error:
             self._metrics.counts["scoring_failures"] += 1

@@ -2,10 +2,12 @@ import random
 
 import pytest
 
-from pair_agent import Reranker, train
+from pair_agent import Reranker, load_logs, train
 from pair_agent.dialogue import Message, ToolCall
 from pair_agent.logs.messages import parse_candidate, parse_messages
+from pair_agent.reward.call_model import _harms
 from pair_agent.reward.calls import CallContext
+from pair_agent.reward.data import Turns
 from pair_agent.reward.io import read_summary
 from tests.reward.shop import call, episode, look_up
 
@@ -99,7 +101,7 @@ def test_a_near_miss_takes_another_value_of_the_same_field():
     context = CallContext(parse_messages([call("get_product"), {"role": "tool", "content": CATALOGUE}]))
     assert (
         context.near_miss(ToolCall("buy", '{"item_ids": ["7001"]}'), random.Random(0)).arguments
-        == '{"item_ids":["7002"]}'
+        == '{"item_ids": ["7002"]}'
     )
 
 
@@ -110,3 +112,18 @@ def test_odd_arguments_and_results_are_no_error(text):
     context = CallContext([Message("agent", "", (ToolCall("f", text),)), Message("tool", text)])
     assert "f| call" in context.features(ToolCall("f", text))
     assert context.near_miss(ToolCall("f", text), random.Random(0)) is None
+
+
+def test_a_call_is_blamed_when_the_run_that_made_none_succeeded():
+    runs = [(call("cancel_order", order_id="W1"), 0), ({"role": "assistant", "content": "It has shipped."}, 1)]
+    records = [
+        {"group": "task", "split": "train", "reward": reward, "messages": [OPENING, action]} for action, reward in runs
+    ]
+    harms, _ = _harms(Turns.of(load_logs(records)))
+    assert list(harms.values()) == [1]
+
+
+def test_a_compact_list_is_not_one_number():
+    assert "invented" not in facts(
+        [call("search"), {"role": "tool", "content": '{"ids":[101,205]}'}], call("get", id=205)
+    )

@@ -97,3 +97,10 @@ def test_an_easy_task_and_a_strong_model_earn_nothing():
 def test_a_run_that_beats_its_peers_keeps_its_credit():
     left = surprises(lambda task, model, trial: task % 2 + 0.2 * trial)
     assert (left[1::2] - left[::2]).min() >= 0.2
+
+
+@pytest.mark.parametrize(("with_outcomes", "with_targets"), [(40, 40), (4, 60)])
+def test_dialogues_without_outcomes_do_not_dilute_enough_that_have_them(with_outcomes, with_targets):
+    records = [episode(n, tasks=60) | ({"reward": n % 2} if n < with_outcomes else {}) for n in range(60)]
+    rows = build_triples(records, WITHOUT_VECTORS)
+    assert len({row["dialogue_id"] for row in rows if row["advantage"] is not None}) == with_targets
