@@ -109,7 +109,7 @@ def fit_call_model(sources: Sequence[Turns], earlier: CallModel, seed: int) -> t
 
 
 def _cross_validated(features: csr_array, labels: Floats, clusters: Index, penalty: float) -> Floats:
-    """Predict each label's chance by a model that saw none of its cluster. An earlier model may have, so it is unused."""
+    """Predict each label by a model that saw none of its cluster, and so starts from no earlier one."""
     folds = np.unique(clusters, return_inverse=True)[1] % FOLDS
     chances = np.empty(len(labels))
     for fold in np.unique(folds):

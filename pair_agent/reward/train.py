@@ -38,7 +38,6 @@ from pair_agent.reward.negatives import make_negatives
 from pair_agent.reward.networks import ModelConfig, TurnWiseNetwork
 from pair_agent.reward.ratings import judges_of, read_ratings, with_judged_outcomes, with_ratings
 from pair_agent.reward.sampler import EncodedDataset, Schedule, plan_batches, plan_folds
-from pair_agent.reward.scoring import Calibration
 from pair_agent.reward.seen import save_seen
 from pair_agent.reward.text import TextTable
 from pair_agent.reward.trainer import Trainer
