@@ -65,7 +65,7 @@ def test_an_encoder_that_cannot_read_the_logs_is_refused(tiny_encoder):
 
 @pytest.mark.parametrize(
     ("count", "vocabulary", "encoder", "layers"),
-    [(100, 10**6, None, 3), (20_000, 10**6, None, 2), (20_000, 9, None, 3), (23_000, 10**6, ENGLISH, 6)],
+    [(100, 10**6, None, 3), (20_000, 10**6, None, 2), (20_000, 9, None, 6), (23_000, 10**6, ENGLISH, 6)],
 )
 def test_only_large_varied_logs_cut_a_default_encoder(monkeypatch, count, vocabulary, encoder, layers):
     monkeypatch.setattr(defaults, "foreign_share", lambda *_: 0)
