@@ -22,8 +22,8 @@ from benchmarks.common import train_timed
 from benchmarks.meaning_cases import load_consent_phrases
 from benchmarks.tool_rivals import RIVALS
 from pair_agent import Reranker
-from pair_agent.agent.choice import AGREEMENT_WEIGHT
-from pair_agent.dialogue import Message, failed_calls
+from pair_agent.agent.choice import CALL_AGREEMENT_WEIGHT
+from pair_agent.dialogue import Message, ToolCall, failed_calls
 from pair_agent.logs.messages import parse_messages
 from pair_agent.rerank.reranker import Request
 from pair_agent.reward.near_misses import follows_consent
@@ -130,7 +130,7 @@ def consent_tests(episodes: list[Episode], half: str, sample: int) -> dict[str, 
 
 
 def best_episode_test(episodes: list[Episode]) -> Test:
-    """Of three or more runs of one task and model, pick one by its worst write and by how many runs wrote the same.
+    """Of three or more runs of one task and model, pick one by its worst write that worked, and by how many runs wrote the same.
 
     The measure is the share of an oracle's gain over a random pick. A run that wrote nothing has the median score.
     """
@@ -138,7 +138,7 @@ def best_episode_test(episodes: list[Episode]) -> Test:
     for each in episodes:
         runs[each.record["group"], each.record["model"]].append(each)
     sets = [members for members in runs.values() if len(members) >= 3]
-    writes = [(each, i) for members in sets for each in members for i, x in enumerate(each.messages) if _writes(x)]
+    writes = [(each, i) for members in sets for each in members for i in _successful_writes(each).values()]
 
     def measure(scores: list[list[float]]) -> float:
         by_episode = defaultdict(list)
@@ -146,8 +146,8 @@ def best_episode_test(episodes: list[Episode]) -> Test:
             by_episode[each.record["id"]].append(row[0])
         typical, picked, average, best = np.median([min(x) for x in by_episode.values()]), 0.0, 0.0, 0.0
         for members in sets:
-            deeds = [_successful_writes(each) for each in members]
-            agreement = AGREEMENT_WEIGHT * np.log([Counter(deeds)[deed] for deed in deeds])
+            deeds = [frozenset(_successful_writes(each)) for each in members]
+            agreement = CALL_AGREEMENT_WEIGHT * np.log([Counter(deeds)[deed] for deed in deeds])
             merits = agreement + [min(by_episode[each.record["id"]], default=typical) for each in members]
             outcomes = np.array([each.record["reward"] for each in members])
             picked += outcomes[merits == merits.max()].mean()
@@ -162,13 +162,14 @@ def _writes(message: Message) -> bool:
     return any(call.name.startswith(WRITES) for call in message.tool_calls)
 
 
-def _successful_writes(episode: Episode) -> frozenset[Any]:
-    return frozenset(
-        call
-        for message, flags in zip(episode.messages, failed_calls(episode.messages), strict=True)
-        for call, failed in zip(message.tool_calls, flags, strict=True)
+def _successful_writes(episode: Episode) -> dict[ToolCall, int]:
+    """Map each write that worked to the index of its message."""
+    return {
+        call: index
+        for index, flags in enumerate(failed_calls(episode.messages))
+        for call, failed in zip(episode.messages[index].tool_calls, flags, strict=True)
         if call.name.startswith(WRITES) and not failed
-    )
+    }
 
 
 def tests_of(episodes: list[Episode], half: str, sample: int) -> dict[str, Test]:

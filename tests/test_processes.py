@@ -15,12 +15,20 @@ from pair_agent.processes import Processes
 
 ROOT = Path(__file__).parents[1]
 COMMANDS = """
-import json, os, sys
+import json, os, sys, traceback
 from pair_agent.cli.main import main
 from pair_agent.reward.encoder import TextEncoder
 
 encoded, vectors, results = [], TextEncoder.vectors, []
-TextEncoder.vectors = lambda self, texts: encoded.extend(texts) or vectors(self, texts)
+
+
+def counted(self, texts):
+    if not any("evaluate" in frame.filename for frame in traceback.extract_stack()):  # one process writes the report
+        encoded.extend(texts)
+    return vectors(self, texts)
+
+
+TextEncoder.vectors = counted
 for command in json.loads(sys.argv[1]):
     sys.argv[1:] = command
     try:

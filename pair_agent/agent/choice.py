@@ -27,6 +27,8 @@ MARGIN = 0.05
 """The gap in score that counts as clearly better."""
 AGREEMENT_WEIGHT = 0.25
 """The further gap that a challenger needs, for each factor of e by which it is outvoted."""
+CALL_AGREEMENT_WEIGHT = 2.0
+"""The same against a call. Equal calls are strong evidence, and the risks of calls spread their scores widely."""
 
 _FAMILIAR_FIT, _FAMILIAR_UNCERTAINTY = 0.2, 0.5
 _GOOD_ENOUGH = 1 / 3
@@ -103,7 +105,8 @@ def decide(options: Sequence[Option], margin: float = MARGIN) -> tuple[int, Reas
         else:
             against, in_favour = kind_votes[held.kind], kind_votes[challenger.kind]
         outvoted = (against + 1) / (in_favour + 1)  # Laplace's rule, as two against one is weak evidence
-        return challenger.details["score"] - held.details["score"] - AGREEMENT_WEIGHT * math.log(outvoted)
+        weight = CALL_AGREEMENT_WEIGHT if held.kind == "call" else AGREEMENT_WEIGHT
+        return challenger.details["score"] - held.details["score"] - weight * math.log(outvoted)
 
     leads = [lead(option) for option in options]
     if max(leads) > margin:

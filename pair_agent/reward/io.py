@@ -202,7 +202,7 @@ def _read_manifest(folder: Path) -> Manifest:
         fields |= {"labels": {}, "veto": {}}
     if version < 3:
         fields |= {"checksums": {}, "whole_numbers": False, "meaning_check": False, "score_quantiles": []}
-        fields["calibration"] |= {"fit_stretch": 1, "fit_weight": 1, "fit_bonus": 0, "soundness_offset": 0}
+        fields["calibration"] |= {"fit_weight": 1, "fit_bonus": 0, "soundness_offset": 0}
     return Manifest(**fields)
 
 

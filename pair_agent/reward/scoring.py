@@ -66,9 +66,6 @@ class Calibration(BaseModel):
     fit_intercept: float
     typical_fit: float
     """This is the median calibrated logit of logged replies. It is high where the logs always say the same thing."""
-    fit_stretch: float
-    """The score multiplies fit logits by this. Runs of one task offer each other's right replies as wrong ones, which
-    flattens `fit_slope` until even a reply that is far out of place would cost little."""
     fit_weight: float
     """The fit counts this much beside the advantage. It is low where what is usual in the logs often goes badly."""
     fit_bonus: float
@@ -91,9 +88,8 @@ class Calibration(BaseModel):
         if signals.soundness is not None and not signals.after_tool:
             strangeness = self._deviations(2 * signals.prefix_novelty) - _UNFAMILIAR
             fit_weight *= 1 - _UNFAMILIAR_DISCOUNT * expit(2 * strangeness)
-        relative_fit = self.fit_stretch * (fit_logit - self.typical_fit)
         fields = {
-            "score": network_score(relative_fit, trusted, fit_weight, self.fit_bonus),
+            "score": network_score(fit_logit - self.typical_fit, trusted, fit_weight, self.fit_bonus),
             "advantage": self.advantage_mean + self.advantage_scale * trusted,
             "fit": expit(fit_logit),
             "uncertainty": expit(self._deviations(signals.novelty + signals.prefix_novelty) - 2),

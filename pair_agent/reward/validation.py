@@ -27,7 +27,7 @@ from pair_agent.reward.text import Floats, Index, Mask
 
 _QUANTILE_ACTIONS = 200
 _FIT_WEIGHTS, _FIT_BONUS = (1.0, 0.5, 0.25, 0.12), 0.5
-_CLEAR_GAIN, _LEAST_SLOPE = 0.02, 0.6
+_CLEAR_GAIN = 0.02
 _EXPLAINED_WORTH = 10
 """In early stopping, a hundredth of the advantage's variance is worth a tenth of a nat of fit."""
 
@@ -135,7 +135,6 @@ class Validation:
             fit_slope=slope,
             fit_intercept=intercept,
             typical_fit=slope * np.median(self._logged_fit) + intercept,
-            fit_stretch=max(1, _LEAST_SLOPE / slope),
             fit_weight=judge.best_fit_weight() if judge and trust else 1,
             fit_bonus=0 if trust else _FIT_BONUS,
             trust=trust,
@@ -181,9 +180,7 @@ class Validation:
         """
         known = np.isfinite(self.return_residuals)
         slope, _ = fit_platt(self._logged_fit, self.other_fit)
-        relative_fit = max(slope, _LEAST_SLOPE) * (
-            np.column_stack([self.fit, self.rival_fit])[known] - np.median(self._logged_fit)
-        )
+        relative_fit = slope * (np.column_stack([self.fit, self.rival_fit])[known] - np.median(self._logged_fit))
         advantage = self.trust * np.column_stack([self.advantage, self.rival_advantage])[known]
         residuals = self.return_residuals[known]
         went_well = residuals >= np.median(residuals)

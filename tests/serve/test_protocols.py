@@ -148,7 +148,9 @@ def test_langchain(url, monkeypatch, options):
 def test_every_protocol_gets_the_same_choice(serve, upstream, path):
     upstream.replies = [ASKED_TWICE, USEFUL]
     answer = serve(upstream=upstream.url, n=2, always_n=True).post(path, json=ASK)
-    assert USEFUL in answer.text and ASKED_TWICE not in answer.text and answer.json()["pair"]["reason"] == "better"
+    assert USEFUL in answer.text and ASKED_TWICE not in answer.text
+    report = answer.json()["pair"]  # single requests run side by side, so either sample may be the first
+    assert report["reason"] == ("first", "better")[report["chosen"]]
     assert {sent for sent, _ in upstream.requests} == {path}
 
 
