@@ -130,7 +130,7 @@ def consent_tests(episodes: list[Episode], half: str, sample: int) -> dict[str, 
 
 
 def best_episode_test(episodes: list[Episode]) -> Test:
-    """Of three or more runs of one task and model, pick one by its worst write that worked, and by how many runs wrote the same.
+    """Of three or more runs of one task and model, pick one by its worst write that worked, and by agreement.
 
     The measure is the share of an oracle's gain over a random pick. A run that wrote nothing has the median score.
     """

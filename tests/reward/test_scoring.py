@@ -30,7 +30,6 @@ def test_chance_is_judged_by_groups_however_many_turns_they_have(groups):
 def scores(fit, advantage=0.0, prefix_novelty=0.0, soundness=None, **changes):
     fields = dict.fromkeys(Calibration.model_fields, 0) | {
         "fit_slope": 1,
-        "fit_stretch": 1,
         "fit_weight": 1,
         "novelty_deviation": 1,
     }
