@@ -224,7 +224,9 @@ def main() -> None:
         sizes = {name: len(test.requests) for name, test in tests.items()}
         print(json.dumps({"fold": fold, "cases": sizes, "pair": results["pair"][-1]}), flush=True)
     for name, folds in results.items():
-        print(json.dumps({name: {test: round(float(np.mean([x[test] for x in folds])), 3) for test in folds[0]}}))
+        in_every_fold = [test for test in folds[0] if all(test in fold for fold in folds)]
+        means = {test: round(float(np.mean([fold[test] for fold in folds])), 3) for test in in_every_fold}
+        print(json.dumps({name: means}))
 
 
 if __name__ == "__main__":
