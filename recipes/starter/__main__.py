@@ -1,4 +1,4 @@
-"""Make everything in pair_agent/starter again, in about 25 minutes on 2 cores.
+"""Make everything in pair_agent/starter again, in about 25 minutes on one core with bf16.
 
     python -m recipes.starter FOLDER [--steps reactions meaning model]
 
