@@ -235,7 +235,7 @@ def _merge_by_complaint(sample: Sample, clusters: list[Index], well_credited: In
 
 
 def _ridge(x: Floats, y: Floats) -> Floats:
-    return np.linalg.solve(x.T @ x + np.eye(x.shape[1]), x.T @ y)
+    return np.asarray(np.linalg.solve(x.T @ x + np.eye(x.shape[1]), x.T @ y), float)
 
 
 def _has_reaction(sample: Sample, actions: Index) -> Mask:
