@@ -143,7 +143,9 @@ def test_two_processes_with_uneven_episodes_learn_and_resume_exactly(everything,
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     assert json.loads((tmp_path / "whole/summary.json").read_text())["processes"] == 2
     rows = history(tmp_path / "whole")
-    assert rows[-1]["pair_score"] > rows[1]["pair_score"] and "refresh" in rows[3]
+    assert "refresh" in rows[3] and "refresh" in rows[6]
+    # A refresh centres the scores on the newer policy, so only those of one PAIR model can be compared.
+    assert rows[3]["pair_score"] > rows[1]["pair_score"] and rows[6]["pair_score"] > rows[4]["pair_score"]
 
 
 @pytest.mark.slow
