@@ -24,7 +24,7 @@ from rich.table import Table
 from benchmarks.common import pair_timed, write_records
 from benchmarks.rerank_peers import Request, Scorer, bi_encoder, cross_encoders
 from pair_agent import Reranker, load_logs
-from pair_agent.logs.messages import to_openai
+from pair_agent.logs.writing import to_openai
 from pair_agent.processes import Processes
 from pair_agent.reward.io import read_summary
 

@@ -18,7 +18,7 @@ from typing import Any
 
 from benchmarks.common import pair_timed, train_timed, write_records
 from pair_agent import load_logs
-from pair_agent.logs.messages import to_openai
+from pair_agent.logs.writing import to_openai
 
 
 def distinct(logs: str, most: int | None = None) -> Iterator[dict[str, Any]]:

@@ -10,9 +10,8 @@ import numpy as np
 import typer
 
 from pair_agent import Reranker
-from pair_agent.agent.choice import Policy, Selection, good_enough_score
+from pair_agent.agent.choice import Policy, Selection, good_enough_score, samples_wanted
 from pair_agent.agent.config import AgentConfig
-from pair_agent.agent.stopping import samples_wanted
 from pair_agent.envs.agents import Chooser, customers, first_sample, play, reranked_by, simulate
 from pair_agent.envs.booking import Booking
 from pair_agent.envs.config import AgentName, SimulateConfig

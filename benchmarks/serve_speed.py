@@ -22,7 +22,7 @@ import typer
 from pair_agent import Reranker, load_logs
 from pair_agent.envs.agents import simulate
 from pair_agent.envs.config import SimulateConfig
-from pair_agent.logs.messages import to_openai
+from pair_agent.logs.writing import to_openai
 
 Body = dict[str, Any]
 HISTORY, CANDIDATES, CONVERSATIONS = 20, 8, 32

@@ -15,7 +15,7 @@ from benchmarks.sgd_cases import Case
 from pair_agent import Reranker
 from pair_agent.envs.agents import customers, first_sample, oracle_choice, phrase, play, reranked_by, sample, simulate
 from pair_agent.envs.config import AgentName, SimulateConfig
-from pair_agent.logs.messages import to_record
+from pair_agent.logs.writing import to_record
 
 
 def early_endings(test: SimulateConfig, agent: AgentName) -> Iterator[Case]:

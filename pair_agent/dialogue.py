@@ -3,12 +3,15 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Role = Literal["system", "user", "agent", "tool", "staff"]
 """`staff` is a person who took over from the agent: context for later turns, never an action."""
 
 ROLES: tuple[Role, ...] = ("system", "user", "agent", "tool", "staff")
+
+Record = dict[str, Any]
+"""A JSON object, such as a line of a log, a raw message or a request's body."""
 
 
 class ToolCall(NamedTuple):

@@ -8,7 +8,7 @@ from pair_agent import Reranker, TrainConfig, train
 from pair_agent.cli.main import main
 from pair_agent.envs.agents import simulate
 from pair_agent.envs.config import SimulateConfig
-from pair_agent.logs.messages import to_record
+from pair_agent.logs.writing import to_record
 from pair_agent.reward.defaults import ENGLISH
 
 

@@ -4,15 +4,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pair_agent.agent.choice import Choice, Policy, Selection, VetoRule, checked_rule
+from pair_agent.agent.choice import Choice, Policy, Selection, VetoRule, checked_rule, samples_wanted
 from pair_agent.agent.config import AgentConfig
 from pair_agent.agent.generator import Draw, Generator, total_usage, with_seed_offset
 from pair_agent.agent.local import LocalGenerator
 from pair_agent.agent.remote import OpenAIGenerator
-from pair_agent.agent.stopping import samples_wanted
+from pair_agent.dialogue import Record
 from pair_agent.errors import PairError
 from pair_agent.logs.messages import parse_messages
-from pair_agent.logs.records import Record
 from pair_agent.rerank.reranker import Request, Reranker
 
 

@@ -13,11 +13,10 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pair_agent.agent.config import AgentConfig, Fallback
 from pair_agent.agent.samples import Defect, Kind, Sample, read_sample
-from pair_agent.dialogue import Message
+from pair_agent.dialogue import Message, Record
 from pair_agent.errors import PairError
-from pair_agent.logs.messages import to_openai
-from pair_agent.logs.records import Record
 from pair_agent.logs.values import shown
+from pair_agent.logs.writing import to_openai
 
 if TYPE_CHECKING:  # a proxy that only records has no need of torch
     from pair_agent.rerank.reranker import Reranker
@@ -337,3 +336,36 @@ def choose_texts(reranker: "Reranker", histories: Sequence[Sequence[Message]], r
         choice = selection.choose()
         indices.append(choice.candidates[choice.chosen or 0].samples[0])  # a simulation has no person to hand off to
     return indices
+
+
+def samples_wanted(selection: Selection, asked: int) -> int:
+    """Return how many more samples to draw, given the number `asked` for so far. Each round doubles their number."""
+    policy = selection.policy
+    room = max(policy.config.n - asked, 0)
+    if policy.only_vetoes:
+        is_done = any(not candidate.vetoed for candidate in selection.candidates)
+        return 0 if is_done else min(room, asked or 1)
+    if policy.config.always_n:
+        return room
+    if not asked:
+        # One sample cannot show whether the language model would rather act than talk.
+        one_is_enough = policy.good_enough is not None and not selection.request.get("tools")
+        return min(room, 1 if one_is_enough else 2)
+    return 0 if _is_settled(selection) else min(room, asked)
+
+
+def _is_settled(selection: Selection) -> bool:
+    options = list(selection.options().values())
+    if not options:
+        return False
+    leader = options[decide(options, selection.policy.margin)[0]]
+    drawn = len(selection.samples)
+    of_its_kind = sum(sample.kind == leader.kind for sample in selection.samples)
+    if of_its_kind <= drawn / 2 or (leader.kind == "refusal" and drawn == 1):
+        return False
+    threshold = selection.policy.good_enough if is_known(leader) else None
+    if threshold is not None and leader.details["score"] >= threshold:
+        return True
+    # More samples would most likely say the same again. A poor score calls for one more round to make sure.
+    lead = leader.votes - (drawn - leader.votes)
+    return lead >= (2 if threshold is None else 3)

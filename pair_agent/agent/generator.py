@@ -5,11 +5,10 @@ from functools import reduce
 from typing import Any, NamedTuple, Protocol
 
 from pair_agent.agent.samples import read_sample
-from pair_agent.dialogue import Message
+from pair_agent.dialogue import Message, Record
 from pair_agent.errors import PairError
-from pair_agent.logs.messages import to_openai
-from pair_agent.logs.records import Record
 from pair_agent.logs.values import shown
+from pair_agent.logs.writing import to_openai
 
 
 class SampledText(str):

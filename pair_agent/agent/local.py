@@ -19,8 +19,8 @@ from pair_agent.agent.generator import Draw, as_chat
 from pair_agent.agent.language_model import load_language_model
 from pair_agent.agent.templates import defuser, encode_within, for_template, read_reply
 from pair_agent.config import Config
+from pair_agent.dialogue import Record
 from pair_agent.errors import PairError
-from pair_agent.logs.records import Record
 from pair_agent.processes import Processes
 
 _BATCH_ROWS, _BATCH_TOKENS = 64, 16_384

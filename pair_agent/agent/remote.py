@@ -24,8 +24,8 @@ from pair_agent.agent.upstream import (
     chat_choices,
     upstream_key,
 )
+from pair_agent.dialogue import Record
 from pair_agent.errors import PairError
-from pair_agent.logs.records import Record
 from pair_agent.logs.values import encodable
 
 Result = TypeVar("Result")

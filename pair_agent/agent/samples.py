@@ -11,10 +11,9 @@ from jsonschema.validators import validator_for
 from referencing import Registry
 
 from pair_agent.agent.refusals import is_refusal
-from pair_agent.dialogue import Message
+from pair_agent.dialogue import Message, Record
 from pair_agent.errors import PairError
 from pair_agent.logs.messages import parse_candidate
-from pair_agent.logs.records import Record
 
 Kind = Literal["call", "text", "refusal"]
 Defect = Literal["unreadable", "cut_off", "filtered", "empty", "bad_call", "tools", "tool_choice", "response_format"]

@@ -9,10 +9,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from pair_agent.dialogue import Record
 from pair_agent.errors import PairError
 from pair_agent.logs.content import read_calls
-from pair_agent.logs.messages import parse_messages, to_openai
-from pair_agent.logs.records import Record
+from pair_agent.logs.messages import parse_messages
+from pair_agent.logs.writing import to_openai
 
 AnyMessage = TypeVar("AnyMessage")
 

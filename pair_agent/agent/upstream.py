@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from pair_agent.agent.generator import with_seed_offset
+from pair_agent.dialogue import Record
 from pair_agent.errors import PairError
-from pair_agent.logs.records import Record
 from pair_agent.logs.values import printable
 
 Result = TypeVar("Result")

@@ -46,7 +46,7 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Measure success and SPL on unseen maps, and on the same maps with a few obstacles moved."""
-    from pair_agent.grid.report import evaluate_run
+    from pair_agent.grid.run import evaluate_run
 
     report = evaluate_run(folder, config)
     print(json.dumps(report) if as_json else _describe(report))
@@ -63,7 +63,7 @@ def show(
     overwrite: Overwrite = False,
 ) -> None:
     """Make a GIF of one episode on an unseen map."""
-    from pair_agent.grid.report import GIF, show_run
+    from pair_agent.grid.run import GIF, show_run
 
     path = output or folder / GIF
     print(f"{show_run(folder, config, path, overwrite)}. Wrote {path}")

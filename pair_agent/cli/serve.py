@@ -21,7 +21,7 @@ def serve(
         str | None, typer.Argument(help="A folder that `pair train` wrote. Without one, the proxy only records.")
     ] = None,
 ) -> None:
-    from pair_agent.serve.listen import bind, run
+    from pair_agent.serve.access import bind, run
 
     config, key = config.resolved(has_model=bool(model)), os.environ.get(KEY_VARIABLE)
     with bind(config.host, config.port, key, KEY_VARIABLE) as listener:
@@ -46,7 +46,7 @@ def chat(
         str | None, typer.Argument(help="A folder that `pair train` wrote. By default, a model of a simulated desk.")
     ] = None,
 ) -> None:
-    from pair_agent.serve.listen import bind, run
+    from pair_agent.serve.access import bind, run
 
     password = os.environ.get(PASSWORD_VARIABLE)
     with bind(config.host, config.port, password, PASSWORD_VARIABLE) as listener:
@@ -60,7 +60,7 @@ def audit(
     conversation: Annotated[str | None, typer.Argument(help="Show every turn of this conversation.")] = None,
     turns: Annotated[int, typer.Option(min=0, help="How many of the latest changed turns to show.")] = 5,
 ) -> None:
-    from pair_agent.logs.turns import describe_conversation, describe_turns
+    from pair_agent.logs.summary import describe_conversation, describe_turns
 
     print(describe_conversation(store, conversation) if conversation else describe_turns(store, turns))
 

@@ -14,7 +14,7 @@ from pair_agent.envs.config import AgentName, SimulateConfig
 from pair_agent.envs.phrasings import draw_value, phrasings
 from pair_agent.envs.protocol import play_episodes
 from pair_agent.files import all_records, lines_to
-from pair_agent.logs.messages import to_record
+from pair_agent.logs.writing import to_record
 from pair_agent.progress import progress
 
 if TYPE_CHECKING:

@@ -35,8 +35,7 @@ from pair_agent.evaluate.stats import (
 )
 from pair_agent.logs.corpus import digest
 from pair_agent.logs.messages import parse_candidate
-from pair_agent.logs.store import read_recorded
-from pair_agent.logs.turns import costs_by_conversation
+from pair_agent.logs.store import costs_by_conversation, read_recorded
 from pair_agent.logs.values import printable
 from pair_agent.progress import progress
 from pair_agent.rerank.reranker import Reranker

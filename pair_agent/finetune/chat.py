@@ -15,7 +15,7 @@ from jinja2 import TemplateError
 from pair_agent.agent.templates import defuser, encode_within
 from pair_agent.dialogue import Dialogue, Message
 from pair_agent.errors import PairError
-from pair_agent.logs.messages import to_openai
+from pair_agent.logs.writing import to_openai
 
 IGNORED = -100
 """This labels the tokens that are not learned."""

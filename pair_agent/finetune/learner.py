@@ -15,9 +15,8 @@ from pair_agent.finetune.processes import get_processes
 from pair_agent.finetune.rewards import RewardShaper, mean_score
 from pair_agent.finetune.rollout import Rollout, play, success
 from pair_agent.rl.ewc import EWC
-from pair_agent.rl.gae import gae
 from pair_agent.rl.modules import mlp, standardise
-from pair_agent.rl.ppo import chosen, value_loss
+from pair_agent.rl.ppo import chosen, gae, value_loss
 from pair_agent.rl.regression import RegressionGuard, Verdict, relative_drop
 
 _SEED_STRIDE = 10_000_019

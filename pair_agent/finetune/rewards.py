@@ -12,7 +12,8 @@ from torch import Tensor
 from pair_agent.dialogue import Dialogue, parse_rendered
 from pair_agent.finetune.config import LOGGED, PpoConfig
 from pair_agent.finetune.processes import get_processes, map_sharded
-from pair_agent.logs.corpus import Logs, pack, unpack
+from pair_agent.logs.corpus import Logs
+from pair_agent.logs.writing import pack, unpack
 from pair_agent.rerank.reranker import Request, Reranker
 from pair_agent.reward.config import TrainConfig
 from pair_agent.reward.train import train

@@ -15,9 +15,8 @@ from pair_agent.grid.policy import Optimiser, Policy
 from pair_agent.grid.retention import Retention
 from pair_agent.grid.rollout import Exploration, Rollout, RolloutCollector
 from pair_agent.rl import ppo
-from pair_agent.rl.gae import gae
 from pair_agent.rl.modules import RunningNorm, standardise
-from pair_agent.rl.ppo import linear_schedule
+from pair_agent.rl.ppo import gae, linear_schedule
 
 _PARTS = ("policy", "optimiser", "curriculum", "collector", "exploration", "retention")
 

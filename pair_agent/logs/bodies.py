@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from pair_agent.dialogue import Record
 from pair_agent.errors import PairError
 from pair_agent.logs import names
 from pair_agent.logs.content import is_item, plain
-from pair_agent.logs.records import Record
 from pair_agent.logs.values import check_nesting, is_blank, listed, parse_cell, scalar, to_json
 
 Reply = list[Any]

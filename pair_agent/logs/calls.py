@@ -17,11 +17,11 @@ from xxhash import xxh3_64_intdigest
 
 from pair_agent.dialogue import Dialogue, Message
 from pair_agent.errors import PairError
-from pair_agent.logs.corpus import Spool, pack, unpack
-from pair_agent.logs.overlaps import SHORT_OPENING, is_greeting, prefix_hashes, user_characters
+from pair_agent.logs.history import SHORT_OPENING, is_greeting, prefix_hashes, user_characters
 from pair_agent.logs.records import ReadReport
 from pair_agent.logs.traces import LoggedCall
 from pair_agent.logs.values import check_dialogue
+from pair_agent.logs.writing import Spool, pack, unpack
 
 Item = TypeVar("Item")
 Key = TypeVar("Key")

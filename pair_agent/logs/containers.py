@@ -16,12 +16,13 @@ from typing import IO, Any, TextIO
 
 import orjson
 
+from pair_agent.dialogue import Record
 from pair_agent.errors import PairError
 from pair_agent.files import temporary_file, writing_scratch
 from pair_agent.logs import store, tables, transcripts
 from pair_agent.logs.names import Roles
 from pair_agent.logs.options import DEFAULTS, LogOptions
-from pair_agent.logs.records import BadRecord, Origin, Record, RecordStream
+from pair_agent.logs.records import BadRecord, Origin, RecordStream
 from pair_agent.logs.values import (
     DECODER,
     EXPANDS,

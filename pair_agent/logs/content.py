@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from pair_agent.dialogue import ToolCall
+from pair_agent.dialogue import Record, ToolCall
 from pair_agent.errors import PairError
 from pair_agent.logs.names import first, fold
-from pair_agent.logs.records import Origin, Record
+from pair_agent.logs.records import Origin
 from pair_agent.logs.tool_errors import error_mark
 from pair_agent.logs.values import (
     check_nesting,

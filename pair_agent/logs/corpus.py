@@ -1,28 +1,25 @@
 """`Logs`: the dialogues that were read, how they are kept on disk, and how they are split."""
 
 import math
-import os
-import threading
-import weakref
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, overload
+from typing import overload
 
 import numpy as np
 import orjson
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from pair_agent.dialogue import Dialogue, Message, ToolCall
+from pair_agent.dialogue import Dialogue, Message
 from pair_agent.errors import PairError
-from pair_agent.files import temporary_file
+from pair_agent.logs.history import Extension, find_extensions, opening_key
 from pair_agent.logs.options import LogOptions
-from pair_agent.logs.overlaps import Extension, find_extensions, opening_key
 from pair_agent.logs.records import ReadReport
 from pair_agent.logs.values import shown
+from pair_agent.logs.writing import Spool, pack, unpack
 
 SPLITS = ("train", "validation", "test")
 _TRAIN, _VALIDATION, _TEST = range(3)
@@ -68,51 +65,6 @@ def _mix(values: Hashes, salt: int) -> Hashes:
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return mixed ^ (mixed >> np.uint64(31))
-
-
-class Spool:
-    """A spool is an append-only list on disk. The file has no name, and goes when this object does."""
-
-    def __init__(self) -> None:
-        self._file = temporary_file()
-        self._ends = array("q", [0])
-        self._lock = threading.Lock()
-        weakref.finalize(self, self._file.close)
-
-    def append(self, value: Any) -> int:
-        """Store a value, and return its index. Tuples come back as lists."""
-        data = orjson.dumps(value, default=tuple, option=orjson.OPT_SERIALIZE_NUMPY)
-        self._ends.append(self._ends[-1] + self._file.write(data))
-        return len(self._ends) - 2
-
-    def __getitem__(self, index: int) -> Any:
-        start, size = self._ends[index], self._ends[index + 1] - self._ends[index]
-        self._file.flush()
-        if hasattr(os, "pread"):  # leaves the file's position alone, which forked workers share
-            return orjson.loads(os.pread(self._file.fileno(), size, start))
-        with self._lock:
-            self._file.seek(start)
-            data = self._file.read(size)
-            self._file.seek(0, os.SEEK_END)
-        return orjson.loads(data)
-
-
-def pack(messages: Iterable[Message]) -> list[Sequence[Any]]:
-    """Return messages as a spool stores them. Most are only a role and a text."""
-    return [message[:2] if message[2:] == _PLAIN else message[:] for message in messages]
-
-
-def unpack(rows: Iterable[Sequence[Any]]) -> tuple[Message, ...]:
-    return tuple([_new(Message, (*row, *_PLAIN)) if len(row) == 2 else _unpack_in_full(*row) for row in rows])
-
-
-def _unpack_in_full(role: Any, content: str, calls: list[list[str]], *rest: Any) -> Message:
-    message = Message(role, content, tuple(ToolCall(*call) for call in calls), *rest)
-    return message._replace(labels=tuple((name, value) for name, value in message.labels))
-
-
-_PLAIN = Message("user", "")[2:]
-_new = tuple.__new__  # half the cost of calling Message, which every pass over the logs pays for each message
 
 
 @dataclass(eq=False, repr=False)

@@ -6,13 +6,13 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
-from pair_agent.dialogue import Message
+from pair_agent.dialogue import Message, Record
 from pair_agent.errors import PairError
 from pair_agent.logs import names
 from pair_agent.logs.bodies import api_replies, at, filled
 from pair_agent.logs.messages import MessageReader
 from pair_agent.logs.options import LogOptions
-from pair_agent.logs.records import BadRecord, Origin, Record, RecordStream, peek
+from pair_agent.logs.records import BadRecord, Origin, RecordStream, peek
 from pair_agent.logs.values import (
     COMPARISONS,
     AmbiguousError,

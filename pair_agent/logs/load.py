@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pair_agent.dialogue import Dialogue, ToolCall
+from pair_agent.dialogue import Dialogue, Record, ToolCall
 from pair_agent.errors import PairError
 from pair_agent.logs import names
 from pair_agent.logs.calls import CallJoiner
@@ -21,7 +21,7 @@ from pair_agent.logs.messages import MessageReader
 from pair_agent.logs.names import with_nested_fields
 from pair_agent.logs.options import DEFAULTS, LogOptions
 from pair_agent.logs.outcomes import Outcomes
-from pair_agent.logs.records import BadRecord, Origin, ReadReport, Record, RecordStream
+from pair_agent.logs.records import BadRecord, Origin, ReadReport, RecordStream
 from pair_agent.logs.rows import RowBuffer, RowReader
 from pair_agent.logs.sources import open_sources
 from pair_agent.logs.traces import CallReader, expand_spans

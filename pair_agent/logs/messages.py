@@ -1,11 +1,10 @@
-"""Messages and tool schemas in each vendor's form, read as the project's own types and written back."""
+"""Messages in each vendor's form, read as the project's own types."""
 
-import json
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from pair_agent.dialogue import Dialogue, Message, Role, link_results
+from pair_agent.dialogue import Message, Record, Role, link_results
 from pair_agent.errors import PairError
 from pair_agent.logs import names
 from pair_agent.logs.content import (
@@ -21,7 +20,7 @@ from pair_agent.logs.content import (
 )
 from pair_agent.logs.names import CALLERS, Roles, nest, with_nested_fields
 from pair_agent.logs.options import DEFAULTS, LogOptions
-from pair_agent.logs.records import Origin, Record
+from pair_agent.logs.records import Origin
 from pair_agent.logs.tool_errors import reads_as_error
 from pair_agent.logs.transcripts import split_turns
 from pair_agent.logs.values import (
@@ -392,27 +391,3 @@ def parse_candidate(raw: Any) -> Message:
     if not messages or messages[0].role != "agent":
         raise PairError(f"a candidate must be an assistant message, not {shown(raw)}")
     return messages[0]
-
-
-def to_record(dialogue: Dialogue) -> Record:
-    """Return the dialogue in OpenAI log form, which reads back equal."""
-    known = {"id": dialogue.id, "group": dialogue.group, "reward": dialogue.outcome, "model": dialogue.model}
-    record: Record = {name: value for name, value in known.items() if value is not None}
-    record["messages"] = [to_openai(message) for message in dialogue.messages]
-    if dialogue.tools:
-        schemas = [json.loads(tool) for tool in dialogue.tools]
-        record["tools"] = [tool if "type" in tool else {"type": "function", "function": tool} for tool in schemas]
-    return record
-
-
-def to_openai(message: Message) -> Record:
-    raw: Record = {"role": "assistant" if message.role == "agent" else message.role, "content": message.content}
-    if message.tool_calls:
-        raw["tool_calls"] = [{"type": "function", "function": call._asdict()} for call in message.tool_calls]
-    if message.reward is not None:
-        raw["reward"] = message.reward
-    if message.role == "tool" and message.is_error != reads_as_error(message.content):
-        raw["is_error"] = message.is_error
-    if message.calls_back:
-        raw["calls_back"] = message.calls_back
-    return dict(message.labels) | raw

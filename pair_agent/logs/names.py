@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
-from pair_agent.dialogue import ROLES, Role
+from pair_agent.dialogue import ROLES, Record, Role
 from pair_agent.errors import PairError
 from pair_agent.logs.options import LogOptions
-from pair_agent.logs.records import Origin, Record
+from pair_agent.logs.records import Origin
 from pair_agent.logs.values import AmbiguousError, encodable, is_blank, parse_cell, scalar, shown
 
 # Each list is in order of preference.

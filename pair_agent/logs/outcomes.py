@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from pair_agent.dialogue import Record
 from pair_agent.errors import PairError
 from pair_agent.logs import names
 from pair_agent.logs.containers import origin_of, scan_file
@@ -11,7 +12,7 @@ from pair_agent.logs.corpus import Logs
 from pair_agent.logs.layout import RecordFilter, id_key
 from pair_agent.logs.names import with_nested_fields
 from pair_agent.logs.options import LogOptions
-from pair_agent.logs.records import BadRecord, Origin, ReadReport, Record, RecordStream
+from pair_agent.logs.records import BadRecord, Origin, ReadReport, RecordStream
 from pair_agent.logs.values import COMPARISONS, AmbiguousError, identifier, listed, missing, number, scalar, shown
 
 _GOOD = ("true", "t", "yes", "y", "success", "successful", "succeeded", "resolved", "solved", "pass", "passed", "good")

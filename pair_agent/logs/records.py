@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import orjson
 
+from pair_agent.dialogue import Record
 from pair_agent.errors import DiskFullError, PairError
 from pair_agent.files import all_records, atomic, check_replaceable
 from pair_agent.logs.options import LogOptions
 from pair_agent.logs.values import AmbiguousError, printable
 
-Record = dict[str, Any]
 Item = TypeVar("Item")
 
 

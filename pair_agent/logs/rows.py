@@ -9,17 +9,17 @@ from typing import Any
 
 import orjson
 
-from pair_agent.dialogue import Dialogue, Role, link_results
+from pair_agent.dialogue import Dialogue, Record, Role, link_results
 from pair_agent.errors import PairError
 from pair_agent.logs import names
-from pair_agent.logs.corpus import Spool, pack, unpack
 from pair_agent.logs.layout import Layout, read_dialogue, read_model
 from pair_agent.logs.messages import MessageReader, spoken_text
 from pair_agent.logs.options import LogOptions
 from pair_agent.logs.ordering import Row, RowOrderer, Timestamp, joined, read_timestamp, read_turn
 from pair_agent.logs.outcomes import Outcomes
-from pair_agent.logs.records import ReadReport, Record
+from pair_agent.logs.records import ReadReport
 from pair_agent.logs.values import AmbiguousError, check_dialogue, identifier, is_blank, listed, shown
+from pair_agent.logs.writing import Spool, pack, unpack
 
 _CACHE_SIZE = 4096
 _ORDER_LIKE = re.compile(r"time|date|turn|seq|index", re.IGNORECASE)

@@ -2,6 +2,7 @@
 
 import sqlite3
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -9,13 +10,13 @@ from typing import Literal, NamedTuple
 
 import orjson
 
-from pair_agent.dialogue import Dialogue, Message
+from pair_agent.dialogue import Dialogue, Message, Record
 from pair_agent.errors import PairError
 from pair_agent.logs.history import continued, fingerprint, redactions
-from pair_agent.logs.messages import parse_messages, to_openai
-from pair_agent.logs.records import Record
+from pair_agent.logs.messages import parse_messages
 from pair_agent.logs.redaction import Redact, mask_cards, redact_message
 from pair_agent.logs.values import check_dialogue
+from pair_agent.logs.writing import to_openai
 
 Arm = Literal["reranked", "held_out"]
 
@@ -345,3 +346,21 @@ def _format_of(database: sqlite3.Connection) -> int:
     if (version := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT_VERSION:
         raise PairError(f"it has store format {version}. Upgrade pair_agent to open it")
     return version
+
+
+def costs_by_conversation(store: Path) -> dict[str, dict[str, float]]:
+    """Return each proxied conversation's tokens, and its samples and seconds for an average turn."""
+    totals: dict[str, Counter[str]] = {}
+    for turn in read_turns(store):
+        if "reply_seconds" in turn.report:
+            names = ("samples", "input_tokens", "output_tokens", "first_token_seconds", "reply_seconds")
+            total = totals.setdefault(turn.conversation, Counter())
+            total.update({name: turn.report[name] for name in names if name in turn.report})
+            total.update(turns=1, counted_turns=int("output_tokens" in turn.report))
+    costs = {}
+    for name, total in totals.items():
+        costs[name] = {"samples_per_turn": total["samples"] / total["turns"]}
+        costs[name] |= {key: total[key] / total["turns"] for key in ("first_token_seconds", "reply_seconds")}
+        if total["counted_turns"] == total["turns"]:  # a part of the tokens must not pass for all of them
+            costs[name] |= {key: total[key] for key in ("input_tokens", "output_tokens")}
+    return costs

@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from pair_agent.logs.records import Record
+from pair_agent.dialogue import Record
 
 _FLAGS = ("is_error", "isError")
 _FAILED = ("error", "failed", "failure", "output-error", "output-denied", "outcome_failed", "outcome_deadline_exceeded")

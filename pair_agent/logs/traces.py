@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
-from pair_agent.dialogue import Message
+from pair_agent.dialogue import Message, Record
 from pair_agent.errors import PairError
 from pair_agent.logs import names
 from pair_agent.logs.bodies import Reply, api_replies, at, filled, find_replies, find_request, is_empty
@@ -14,7 +14,7 @@ from pair_agent.logs.messages import MessageReader
 from pair_agent.logs.options import LogOptions
 from pair_agent.logs.ordering import read_timestamp, read_turn
 from pair_agent.logs.outcomes import Outcomes
-from pair_agent.logs.records import BadRecord, Record, RecordStream
+from pair_agent.logs.records import BadRecord, RecordStream
 from pair_agent.logs.transcripts import opens_with_speaker
 from pair_agent.logs.values import check_dialogue, check_nesting, identifier, missing, parse_cell, shown
 

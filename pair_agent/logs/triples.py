@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import orjson
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from pair_agent.dialogue import Dialogue, Message, ToolCall, answered_calls
+from pair_agent.dialogue import Dialogue, Message, Record, ToolCall, answered_calls
 from pair_agent.errors import PairError
 from pair_agent.logs import names
-from pair_agent.logs.corpus import SPLITS, LogsBuilder, Spool, pack, unpack
+from pair_agent.logs.corpus import SPLITS, LogsBuilder
 from pair_agent.logs.layout import Layout
 from pair_agent.logs.messages import MessageReader, parse_candidate
-from pair_agent.logs.records import Record
 from pair_agent.logs.transcripts import RENDERED, opens_with_speaker, split_rendered
 from pair_agent.logs.values import check_dialogue, from_json, identifier, missing, number, parse_cell, scalar, shown
+from pair_agent.logs.writing import Spool, pack, unpack
 
 _SPLIT_NAMES = {name: name for name in SPLITS} | dict.fromkeys(("val", "valid", "dev", "eval"), "validation")
 _SPLIT_NAMES |= {"training": "train", "testing": "test"}

@@ -20,7 +20,7 @@ from pair_agent.reward.config import BuildConfig
 from pair_agent.reward.data import EncodedLogs, Purpose, Source, Turns
 from pair_agent.reward.feedback import Feedback
 from pair_agent.reward.text import Floats, Index, gather_segments
-from pair_agent.rl.gae import gae
+from pair_agent.rl.ppo import gae
 
 FOLDS = 5
 SOURCES = ("outcome", "tool_error", "objection")

@@ -12,12 +12,11 @@ import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 from xxhash import xxh3_64
 
-from pair_agent.dialogue import Dialogue
+from pair_agent.dialogue import Dialogue, Record
 from pair_agent.errors import PairError
 from pair_agent.logs import names
 from pair_agent.logs.containers import read_records
 from pair_agent.logs.corpus import Logs
-from pair_agent.logs.records import Record
 from pair_agent.logs.values import listed, number, scalar, shown
 from pair_agent.progress import say
 from pair_agent.reward.advantages import Advantages

@@ -18,11 +18,11 @@ from pair_agent.agent.choice import checked_rule
 from pair_agent.agent.upstream import UpstreamError
 from pair_agent.envs.imports import import_object
 from pair_agent.errors import PairError
+from pair_agent.serve.access import Guard
 from pair_agent.serve.config import KEY_VARIABLE, ServeConfig
 from pair_agent.serve.conversations import Conversations, as_name
 from pair_agent.serve.feedback import Feedback
 from pair_agent.serve.forward import answer_headers
-from pair_agent.serve.guard import Guard
 from pair_agent.serve.limits import BodyReader
 from pair_agent.serve.metrics import Metrics
 from pair_agent.serve.protocols import PROTOCOLS

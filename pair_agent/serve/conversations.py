@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 from starlette.datastructures import Headers
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
-from pair_agent.dialogue import Message
+from pair_agent.dialogue import Message, Record
 from pair_agent.errors import PairError
 from pair_agent.logs.history import fingerprint, through_last_reply
-from pair_agent.logs.records import Record
 from pair_agent.logs.store import Arm, Match, Store, Turn
 from pair_agent.logs.values import identifier
 from pair_agent.serve.protocols.base import record

@@ -15,10 +15,9 @@ from pair_agent.agent.config import MAX_SAMPLES
 from pair_agent.agent.generator import total_usage
 from pair_agent.agent.samples import read_sample
 from pair_agent.agent.upstream import Answer
-from pair_agent.dialogue import Message
+from pair_agent.dialogue import Message, Record
 from pair_agent.errors import PairError
 from pair_agent.logs.messages import parse_messages
-from pair_agent.logs.records import Record
 from pair_agent.serve.conversations import Conversation
 from pair_agent.serve.limits import validate
 from pair_agent.serve.protocols.base import Protocol, token_counts

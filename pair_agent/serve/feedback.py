@@ -7,10 +7,9 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from pair_agent.dialogue import Message
+from pair_agent.dialogue import Message, Record
 from pair_agent.errors import PairError
 from pair_agent.logs.messages import parse_messages
-from pair_agent.logs.records import Record
 from pair_agent.logs.store import Store
 from pair_agent.logs.values import shown
 from pair_agent.serve.conversations import HEADER, Conversations, as_name, given_name

@@ -9,9 +9,9 @@ import httpx2
 from starlette.requests import Request
 
 from pair_agent.agent.upstream import NOT_JSON, UNREACHABLE, Answer, UpstreamError, upstream_key
-from pair_agent.logs.records import Record
+from pair_agent.dialogue import Record
+from pair_agent.serve.access import API_KEY_HEADERS
 from pair_agent.serve.config import ServeConfig
-from pair_agent.serve.guard import API_KEY_HEADERS
 from pair_agent.serve.protocols.base import Protocol
 from pair_agent.serve.wire import to_json
 

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
 
+from pair_agent.dialogue import Record
 from pair_agent.errors import PairError
-from pair_agent.logs.records import Record
 from pair_agent.logs.values import from_json, shown
 from pair_agent.serve.wire import HttpError, busy
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 from prometheus_client.core import CounterMetricFamily
 
-from pair_agent.logs.records import Record
+from pair_agent.dialogue import Record
 
 COUNTS = {
     "requests": "Requests that passed the key check",

@@ -12,12 +12,11 @@ import httpx2
 from starlette.requests import Request
 from starlette.responses import Response
 
-from pair_agent.agent.choice import Selection
+from pair_agent.agent.choice import Selection, samples_wanted
 from pair_agent.agent.generator import total_usage, with_seed_offset
 from pair_agent.agent.samples import read_sample
-from pair_agent.agent.stopping import samples_wanted
 from pair_agent.agent.upstream import Answer, Budget, Limits, Sampler, UpstreamError
-from pair_agent.logs.records import Record
+from pair_agent.dialogue import Record
 from pair_agent.logs.store import Store, Turn
 from pair_agent.serve.config import ServeConfig
 from pair_agent.serve.conversations import Conversations, as_name, given_name, opts_out

@@ -10,9 +10,8 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from pair_agent.agent.choice import breaks_rule
-from pair_agent.dialogue import parse_rendered
+from pair_agent.dialogue import Record, parse_rendered
 from pair_agent.errors import PairError
-from pair_agent.logs.records import Record
 from pair_agent.logs.store import Turn
 from pair_agent.logs.values import clean
 from pair_agent.rerank.reranker import Request

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from pair_agent.agent.upstream import Answer, UpstreamError
-from pair_agent.logs.records import Record
+from pair_agent.dialogue import Record
 from pair_agent.serve.forward import chunks_of
 from pair_agent.serve.metrics import Metrics
 from pair_agent.serve.protocols.base import Protocol

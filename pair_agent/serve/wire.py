@@ -11,8 +11,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive
 
+from pair_agent.dialogue import Record
 from pair_agent.errors import PairError
-from pair_agent.logs.records import Record
 
 Result = TypeVar("Result")
 HeaderList = Iterable[tuple[str, str]]

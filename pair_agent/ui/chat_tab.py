@@ -8,9 +8,9 @@ import gradio as gr
 
 from pair_agent.agent.agent import Agent
 from pair_agent.agent.choice import Choice
+from pair_agent.dialogue import Record
 from pair_agent.errors import PairError
 from pair_agent.logs.messages import parse_messages
-from pair_agent.logs.records import Record
 from pair_agent.logs.store import Store
 from pair_agent.logs.values import clean
 from pair_agent.ui.config import TEMPERATURE, ChatConfig

@@ -6,9 +6,8 @@ from pydantic import BaseModel
 from xxhash import xxh3_64_hexdigest
 
 from pair_agent.agent.generator import Generator
-from pair_agent.dialogue import Message
+from pair_agent.dialogue import Message, Record
 from pair_agent.files import cache_folder
-from pair_agent.logs.records import Record
 from pair_agent.progress import say
 from pair_agent.reward.config import TrainConfig
 from pair_agent.reward.io import MANIFEST

@@ -11,7 +11,7 @@ from pair_agent.agent.agent import Agent
 from pair_agent.agent.config import DEMO_LLM, AgentConfig
 from pair_agent.rerank.reranker import Reranker
 from pair_agent.reward.io import read_summary
-from pair_agent.serve.guard import Guard
+from pair_agent.serve.access import Guard
 from pair_agent.ui import desk
 from pair_agent.ui.chat_tab import chat_tab
 from pair_agent.ui.config import PASSWORD_VARIABLE, ChatConfig

@@ -2,10 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pair_agent.agent.choice import Option, Policy, Selection, choose_texts, decide, good_enough_score
+from pair_agent.agent.choice import Option, Policy, Selection, choose_texts, decide, good_enough_score, samples_wanted
 from pair_agent.agent.config import AgentConfig
 from pair_agent.agent.generator import Draw
-from pair_agent.agent.stopping import samples_wanted
 from pair_agent.envs.agents import customers, play, reranked_by
 from pair_agent.envs.config import SimulateConfig
 from pair_agent.logs.messages import parse_messages

@@ -11,7 +11,7 @@ from pair_agent.finetune.config import PpoConfig, SftConfig
 from pair_agent.finetune.run import PPO_FOLDER, Stages
 from pair_agent.finetune.sft import sft
 from pair_agent.finetune.tiny import tiny_policy
-from pair_agent.logs.messages import to_record
+from pair_agent.logs.writing import to_record
 from pair_agent.runs import OutputFolder
 
 

@@ -12,7 +12,7 @@ from pair_agent.dialogue import Dialogue, Message, ToolCall
 from pair_agent.finetune.chat import IGNORED, Chat, sft_rows
 from pair_agent.finetune.config import SftConfig
 from pair_agent.finetune.policy import Policy
-from pair_agent.logs.messages import to_openai
+from pair_agent.logs.writing import to_openai
 
 CONTROLS = ["<|im_start|>", "<|im_end|>", "<|eot_id|>", "<start_of_turn>", "<end_of_turn>", "<|end|>"]
 TALK = (Message("user", "Hi"), Message("agent", "Where to?"), Message("user", "Oslo"), Message("agent", "Booked."))

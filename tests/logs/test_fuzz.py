@@ -11,9 +11,10 @@ import pytest
 
 from pair_agent.errors import PairError
 from pair_agent.logs.load import load_logs
-from pair_agent.logs.messages import parse_candidate, parse_messages, to_record
+from pair_agent.logs.messages import parse_candidate, parse_messages
 from pair_agent.logs.options import LogOptions
 from pair_agent.logs.summary import describe, summarise
+from pair_agent.logs.writing import to_record
 from tests.logs.test_triples import rows_of
 from tests.logs.trace_writers import TRACERS, make_conversations, per_call
 from tests.logs.writers import CONTAINERS, FORMS, make_dialogues, to_jsonl

@@ -5,7 +5,8 @@ from pydantic import BaseModel
 
 from pair_agent.dialogue import Message, ToolCall
 from pair_agent.errors import PairError
-from pair_agent.logs.messages import parse_candidate, parse_messages, to_record
+from pair_agent.logs.messages import parse_candidate, parse_messages
+from pair_agent.logs.writing import to_record
 from tests.logs.writers import chat, make_dialogues, said
 
 

@@ -5,8 +5,9 @@ import pytest
 from pair_agent import build_triples
 from pair_agent.dialogue import Dialogue, failed_calls
 from pair_agent.errors import PairError
-from pair_agent.logs.messages import parse_messages, to_record
+from pair_agent.logs.messages import parse_messages
 from pair_agent.logs.summary import describe, summarise
+from pair_agent.logs.writing import to_record
 from pair_agent.reward.config import BuildConfig
 from tests.logs.writers import to_csv
 

@@ -7,7 +7,8 @@ import pytest
 
 from pair_agent.dialogue import failed_calls, render
 from pair_agent.errors import PairError
-from pair_agent.logs.messages import parse_messages, to_record
+from pair_agent.logs.messages import parse_messages
+from pair_agent.logs.writing import to_record
 from tests.logs import trace_writers
 from tests.logs.trace_writers import MESSAGE_FORMS, SCHEMA, TRACERS, make_conversations, per_call
 from tests.logs.writers import chat, said, to_csv, to_jsonl, to_parquet

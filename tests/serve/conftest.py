@@ -8,9 +8,9 @@ from pathlib import Path
 import httpx
 import pytest
 
+from pair_agent.serve.access import bind, server_for, url_of
 from pair_agent.serve.api import build_api
 from pair_agent.serve.config import ServeConfig
-from pair_agent.serve.listen import bind, server_for, url_of
 from tests.agent.conftest import tiny_llm, upstream  # noqa: F401
 
 PAIR = Path(sys.executable).with_name("pair")

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from pair_agent import Reranker
-from pair_agent.serve.listen import bind, url_of
+from pair_agent.serve.access import bind, url_of
 from tests.agent.conftest import ASKED_TWICE, DATE_KNOWN, USEFUL, call
 from tests.agent.scripted import HANG, TRICKLE
 from tests.serve.test_reranking import wait_until

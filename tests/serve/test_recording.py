@@ -8,8 +8,8 @@ from pair_agent import PairError, load_logs, train
 from pair_agent.envs.agents import customers, sample
 from pair_agent.envs.config import SimulateConfig
 from pair_agent.evaluate.ab import ab_test
-from pair_agent.logs.messages import to_openai
 from pair_agent.logs.store import Store, read_recorded, read_turns
+from pair_agent.logs.writing import to_openai
 from pair_agent.serve.conversations import HEADER, assigned_arm
 from tests.agent.conftest import ASKED_TWICE, DATE_KNOWN, USEFUL
 from tests.agent.scripted import HANG

@@ -12,7 +12,7 @@ import pytest
 
 from pair_agent.envs.agents import customers, sample
 from pair_agent.envs.config import SimulateConfig
-from pair_agent.logs.messages import to_openai
+from pair_agent.logs.writing import to_openai
 from tests.serve.conftest import PAIR, launched
 from tests.serve.test_reranking import wait_until
 

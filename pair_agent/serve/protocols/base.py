@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
-from pair_agent.logs.records import Record
+from pair_agent.dialogue import Record
 
 
 class Protocol(ABC):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pair_agent.agent.upstream import chat_choices
-from pair_agent.logs.records import Record
+from pair_agent.dialogue import Record
 from pair_agent.serve.protocols.base import Protocol, function_call, record, records
 
 

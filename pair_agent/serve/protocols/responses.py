@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from pair_agent.logs.records import Record
+from pair_agent.dialogue import Record
 from pair_agent.serve.protocols.base import Protocol, function_call, record, records
 
 _HARMLESS_TOOLS = ("function", "custom", "file_search", "web_search")
