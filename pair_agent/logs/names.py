@@ -140,11 +140,14 @@ def nest(flat: Any) -> Any:
 CALLERS = ("functioncall", "toolcall")
 """ShareGPT's roles for an agent message whose text is a tool call."""
 
+_SUPPORT = ("support", "supportagent", "supportteam", "customersupport", "techsupport", "customerservice", "helpdesk")
+"""These name the agent, unless it has another name in the same dialogue."""
+
 _NAMES: dict[Role, tuple[str, ...]] = {
     "user": ("user", "customer", "human", "client", "caller", "visitor", "guest", "enduser", "prompter", "usr"),
     "agent": (
         *("assistant", "agent", "bot", "chatbot", "ai", "gpt", "chatgpt", "claude", "model"),
-        *("virtualagent", "aiagent", "aiassistant", *CALLERS),
+        *("virtualagent", "aiagent", "aiassistant", *_SUPPORT, *CALLERS),
     ),
     "system": ("system", "developer"),
     "tool": ("tool", "function", "observation", "functionresponse", "toolresponse", "toolresult", "ipython"),
@@ -178,6 +181,10 @@ class Roles:
     def knows(self, label: str) -> bool:
         return fold(label) in self._by_name
 
+    def is_support(self, label: str) -> bool:
+        """Tell whether a label is one such as `Support`, which no flag has given a role."""
+        return fold(label) in _SUPPORT and fold(label) not in self._flagged
+
     def of(self, label: Any) -> Role | None:
         try:
             return self._by_label[label]
@@ -205,6 +212,12 @@ class Roles:
             raise AmbiguousError(
                 "'human' speaks beside another user, so it may be a person who took over from the bot. "
                 "Pass --staff-role human, --agent-role human or --user-role human"
+            )
+        support = unflagged.intersection(_SUPPORT)
+        if support and any(self._by_name.get(name) == "agent" for name in names.difference(_SUPPORT, CALLERS)):
+            raise AmbiguousError(
+                f"{shown(min(support))} speaks beside another agent, so it may be a person who took over from the bot. "
+                f"Pass --staff-role {min(support)} or --agent-role {min(support)}"
             )
         if "agent" in unflagged and names & _MACHINES:
             self._origin.note(

@@ -50,11 +50,11 @@ def split_turns(text: str, roles: Roles, origin: Origin) -> list[tuple[str, str]
             "If each row is one message, name the speaker's column with --role-field"
         )
     roles.of(opening["name"])
-    labels = []
+    labels: list[re.Match[str]] = []
     for label in _LINE_LABEL.finditer(text):
         if label["open"] != opening["open"]:
             continue
-        if roles.knows(label["name"]) or names.fold(label["name"]) in _PEOPLE:
+        if _is_speaker(label["name"], labels[-1]["name"] if labels else "", roles):
             labels.append(label)
             check_dialogue(len(labels))
         elif len(origin.notes) < 3 and label["name"].istitle():
@@ -67,6 +67,13 @@ def split_turns(text: str, roles: Roles, origin: Origin) -> list[tuple[str, str]
         labels = [opening, *islice(inline, DIALOGUE_MESSAGES)]
     ends = [label.start() for label in labels[1:]] + [len(text)]
     return [(label["name"], text[label.end() : end]) for label, end in zip(labels, ends, strict=True)]
+
+
+def _is_speaker(name: str, speaking: str, roles: Roles) -> bool:
+    """In the message of an agent with another name, a line such as `Support: 0800 123` is text."""
+    if speaking and roles.is_support(name) and not roles.is_support(speaking):
+        return roles.of(speaking) != "agent"
+    return roles.knows(name) or names.fold(name) in _PEOPLE
 
 
 def _without_title(text: str, roles: Roles, origin: Origin) -> str:

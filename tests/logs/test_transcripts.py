@@ -16,6 +16,9 @@ from tests.logs.writers import said
         "[10:01] Customer: hi there\n[10:02] Virtual Agent: hello",
         "Customer (10:01:02): hi there\nAgent (10:01:09): hello",
         "Chat of 3 May\nChannel: web\n\nUser: hi there\nAgent: hello",
+        "User: hi there\nSupport: hello",
+        "Customer: hi there Helpdesk: hello",
+        "Client: hi there\nCustomer Service: hello",
         "**User:** hi there\n**Agent:** hello",
     ],
 )
@@ -40,6 +43,15 @@ def test_a_speaker_of_unknown_role_names_the_flag(load):
     with pytest.raises(PairError, match=r"unknown role 'Supervisor'.*--staff-role"):
         load([record])
     assert said(load([record], staff_role="supervisor")[0])[2] == ("staff", "c")
+
+
+def test_support_beside_a_bot_is_never_the_user(load):
+    record = {"transcript": "User: a\nBot: b\nUser: c\nSupport: d"}
+    with pytest.raises(PairError, match="--staff-role support"):
+        load([record])
+    assert said(load([record], staff_role="support")[0])[2:] == [("user", "c"), ("staff", "d")]
+    logs = load([{"transcript": "User: a\nBot: Call us.\nSupport: 0800 123"}])
+    assert said(logs[0])[1] == ("agent", "Call us.\nSupport: 0800 123") and "'Support:'" in logs.notes[0]
 
 
 def test_another_label_is_text_and_is_pointed_out(load):
