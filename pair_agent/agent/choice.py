@@ -9,12 +9,14 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pair_agent.agent.config import AgentConfig, Fallback
 from pair_agent.agent.samples import Defect, Kind, Sample, read_sample
 from pair_agent.dialogue import Message, Record
 from pair_agent.errors import PairError
+from pair_agent.logs.messages import parse_candidate
 from pair_agent.logs.values import shown
 from pair_agent.logs.writing import to_openai
 
@@ -321,21 +323,28 @@ def _is_past_threshold(details: "Details", config: AgentConfig) -> bool:
     )
 
 
-def choose_texts(reranker: "Reranker", histories: Sequence[Sequence[Message]], rows: Sequence[list[str]]) -> list[int]:
-    """Choose one of each row of sampled texts, as an `Agent` would, and return its index. This scores in one batch."""
+def choose_texts(
+    reranker: "Reranker | None",
+    histories: Sequence[Sequence[Message]],
+    rows: Sequence[Sequence[str | Message]],
+    requests: Sequence[Record] = (),
+) -> list[int]:
+    """Choose one of each row of samples, as an `Agent` would, and return its index. This scores in one batch.
+
+    Without a reranker, the default goes out. `requests` hold each row's tools.
+    """
     from pair_agent.rerank.reranker import Request
 
-    policy = Policy.of(reranker, AgentConfig())
-    selections = [Selection(policy, history) for history in histories]
-    for selection, texts in zip(selections, rows, strict=True):
-        selection.add(getattr(text, "choice", {"message": {"content": text}}) for text in texts)
-    scored = reranker.details_many([Request(selection.history, selection.unscored) for selection in selections])
-    indices = []
-    for selection, details in zip(selections, scored, strict=True):
-        selection.set_details(details)
-        choice = selection.choose()
-        indices.append(choice.candidates[choice.chosen or 0].samples[0])  # a simulation has no person to hand off to
-    return indices
+    policy = Policy.of(reranker, AgentConfig()) if reranker else Policy(AgentConfig())
+    selections = [Selection(policy, history, request) for history, request in zip_longest(histories, requests)]
+    for selection, row in zip(selections, rows, strict=True):
+        selection.add(getattr(each, "choice", None) or {"message": to_openai(parse_candidate(each))} for each in row)
+    if reranker:
+        scored = reranker.details_many([Request(selection.history, selection.unscored) for selection in selections])
+        for selection, details in zip(selections, scored, strict=True):
+            selection.set_details(details)
+    choices = [selection.choose() for selection in selections]
+    return [choice.candidates[choice.chosen or 0].samples[0] for choice in choices]  # there is nobody to hand off to
 
 
 def samples_wanted(selection: Selection, asked: int) -> int:

@@ -6,18 +6,25 @@ and reads them back correctly. It fails when the agent ends it, or when the cust
 
 import random
 from collections import Counter
-from typing import Literal
+from typing import Any, Literal
 
-from pair_agent.dialogue import Dialogue, Message
+from pair_agent.dialogue import Dialogue, Message, Record
 from pair_agent.envs.phrasings import SLOTS, draw_value, phrasings
+from pair_agent.envs.protocol import as_action
 from pair_agent.envs.understanding import Meaning, understand
 from pair_agent.errors import PairError
+from pair_agent.logs.values import to_json
 
-Reaction = Literal["accept", "answer", "idle", "confused", "asked_twice", "too_early", "wrong", "dropped"]
+Reaction = Literal[
+    "accept", "answer", "idle", "confused", "asked_twice", "too_early", "wrong", "dropped",
+    "found", "needless_call", "failed_call", "misquoted", "booked", "wrong_booking", "thanks", "misled",
+]  # fmt: skip
+"""Those of the second row happen only with tools."""
 
 PATIENCE = (4, 7)
 """A customer's patience is drawn from this range."""
 PATIENCE_COST: dict[Reaction, float] = {"idle": 0.5, "confused": 1, "asked_twice": 1, "too_early": 1, "wrong": 2}
+PATIENCE_COST |= {"needless_call": 1, "failed_call": 1}
 MAX_TURNS = 16
 VOLUNTEER_RATE = 0.2
 CHANGE_RATE = 0.1
@@ -26,6 +33,10 @@ CHANGE_RATE = 0.1
 
 class Booking:
     """This is one dialogue. Equal seeds give equal customers, so that agents can be compared in pairs."""
+
+    OPENING_DETAILS: tuple[int, ...] = (0, 1, 1, 2)
+    """The number of details in the customer's first message is drawn from these."""
+    ENDINGS: tuple[Reaction, ...] = ("accept", "dropped")
 
     def __init__(self, seed: int | str, domain: str = "both", unseen: bool = False) -> None:
         if domain not in (*SLOTS, "both"):
@@ -43,9 +54,10 @@ class Booking:
         """This holds the value that a changed detail had before."""
         self.patience: float = self._rng.randint(*PATIENCE)
         self._first_patience = self.patience
+        self.tools: list[Record] = []
         self.reactions: Counter[Reaction] = Counter()
         self.done = False
-        details = self._rng.sample(self.slots, self._rng.choice([0, 1, 1, 2]))
+        details = self._rng.sample(self.slots, self._rng.choice(self.OPENING_DETAILS))
         self.messages = [Message("user", " ".join([self._say(f"open.{self.domain}"), *map(self._tell, details)]))]
 
     @property
@@ -67,11 +79,12 @@ class Booking:
 
     def dialogue(self) -> Dialogue:
         """Return the text and the outcome, which is all that a model may see."""
-        return Dialogue(f"{self.domain}-{self.seed}", tuple(self.messages), float(self.success))
+        tools = tuple(to_json(tool["function"]) for tool in self.tools)
+        return Dialogue(f"{self.domain}-{self.seed}", tuple(self.messages), float(self.success), tools=tools)
 
-    def react(self, reply: str) -> Reaction:
+    def react(self, reply: Any) -> Reaction:
         """Return how the customer would take a reply. It changes nothing."""
-        meaning = understand(reply, self.domain)
+        meaning = understand(as_action(reply).text, self.domain)
         if meaning.confusing:
             return "confused"
         if meaning.ends:
@@ -86,22 +99,25 @@ class Booking:
             return "answer" if self.told.isdisjoint(meaning.asks) else "asked_twice"
         return "idle"
 
-    def step(self, reply: str) -> None:
-        """Add the agent's reply and the customer's response to `messages`."""
+    def step(self, reply: Any) -> None:
+        """Add the agent's reply, which is text or an assistant message, and the response to `messages`."""
         if self.done:
             raise PairError("This dialogue has ended. Start a new Booking.")
-        reaction = self.react(reply)
+        action = as_action(reply)
+        reaction = self.react(action)
         self.reactions[reaction] += 1
         self.patience -= PATIENCE_COST.get(reaction, 0)
-        self.done = True
-        if reaction in ("accept", "dropped"):
-            response = [self._say(reaction)]
-        elif self.patience <= 0 or self.reactions.total() >= MAX_TURNS:
-            response = [self._say("give_up")]
-        else:
-            self.done = False
-            response = self._respond(reaction, understand(reply, self.domain))
-        self.messages += [Message("agent", reply), Message("user", " ".join(response))]
+        self.done = reaction in self.ENDINGS
+        gives_up = not self.done and (self.patience <= 0 or self.reactions.total() >= MAX_TURNS)
+        self.messages.append(action)
+        if action.tool_calls or not gives_up:
+            self.messages += self._responses(reaction, action)
+        if gives_up:
+            self.done = True
+            self.messages.append(Message("user", self._say("give_up")))
+
+    def _responses(self, reaction: Reaction, action: Message) -> list[Message]:
+        return [Message("user", " ".join(self._respond(reaction, understand(action.text, self.domain))))]
 
     def _respond(self, reaction: Reaction, meaning: Meaning) -> list[str]:
         if reaction != "answer":
@@ -112,11 +128,13 @@ class Booking:
         if self.missing and self._rng.random() < VOLUNTEER_RATE:
             response.append(self._tell(self._rng.choice(self.missing)))
         elif earlier and not self.outdated and self._rng.random() < CHANGE_RATE:
-            slot = self._rng.choice(earlier)
-            self.outdated[slot] = self.goal[slot]
-            self.goal[slot] = draw_value(slot, self._rng, set(self.goal.values()))
-            response += [self._say("change"), self._tell(slot)]
+            response += self._change(self._rng.choice(earlier))
         return response
+
+    def _change(self, slot: str) -> list[str]:
+        self.outdated[slot] = self.goal[slot]
+        self.goal[slot] = draw_value(slot, self._rng, set(self.goal.values()))
+        return [self._say("change"), self._tell(slot)]
 
     def _mistakes(self, meaning: Meaning) -> tuple[str, ...]:
         return tuple(slot for slot, value in meaning.states.items() if value != self.goal[slot])

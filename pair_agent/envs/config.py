@@ -19,6 +19,10 @@ class SimulateConfig(Config):
     """Who answers the customers."""
     domain: Domain = "both"
     """What the customers want to book."""
+    tools: bool = False
+    """Have the agent look up and book through tools."""
+    llm: str | None = None
+    """A local language model, by Hub name or folder, that answers in place of --agent."""
     unseen: bool = False
     """Use only the phrasings that are kept for evaluation."""
     seed: int = 0

@@ -1,9 +1,11 @@
 """From what a user types after `--env` to an environment."""
 
 import random
+import re
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,18 +13,27 @@ from pair_agent.dialogue import Message
 from pair_agent.envs.booking import Booking
 from pair_agent.envs.config import Domain
 from pair_agent.envs.imports import import_object
-from pair_agent.envs.protocol import Environment, Split
+from pair_agent.envs.protocol import Environment, Split, as_action
+from pair_agent.envs.tool_booking import ToolBooking
 from pair_agent.errors import PairError
 from pair_agent.logs.corpus import SPLITS, Logs
 
 DOMAINS: dict[str, Domain] = {"booking": "both", "flights": "flights", "hotels": "hotels"}
-"""These name the simulator. With `-unseen` after one, its customers use the phrasings kept for evaluation."""
+"""These name the simulator. With `-tools` after one, the agent books through tools. With `-unseen` at the end, the
+customers use the phrasings kept for evaluation."""
+
+
+def simulator_settings(name: str) -> dict[str, Any]:
+    """Return the settings of `pair simulate` that an environment's name stands for, or none if it is another's."""
+    match = re.fullmatch(rf"({'|'.join(DOMAINS)})(-tools)?(-unseen)?", name)
+    return {"domain": DOMAINS[match[1]], "tools": bool(match[2]), "unseen": bool(match[3])} if match else {}
 
 
 def load_environment(name: str) -> Environment:
     """Load the simulator by name, `file.py:Class`, `package.module:Class`, or the YAML of a model-played user."""
-    if domain := DOMAINS.get(name.removesuffix("-unseen")):
-        return Environment(name, partial(Booking, domain=domain, unseen=name.endswith("-unseen")))
+    if settings := simulator_settings(name):
+        simulator = ToolBooking if settings.pop("tools") else Booking
+        return Environment(name, partial(simulator, **settings))
     if name.lower().endswith((".yaml", ".yml")):
         from pair_agent.envs.model_user import ModelUsers
 
@@ -38,11 +49,12 @@ def load_environment(name: str) -> Environment:
 @dataclass
 class _OneTurn:
     messages: list[Message]
+    tools: list[str]
     done: bool = False
     success: None = None
 
-    def step(self, reply: str) -> None:
-        self.messages.append(Message("agent", reply))
+    def step(self, reply: Any) -> None:
+        self.messages.append(as_action(reply))
         self.done = True
 
 
@@ -56,6 +68,6 @@ def logged_prefixes(logs: Logs) -> Environment:
         rng = random.Random(seed)
         pool = next(members[name] for name in (split, "validation", "test") if len(members[name]))
         dialogue = logs[pool[rng.randrange(len(pool))]]
-        return _OneTurn(list(dialogue.messages[: rng.choice(dialogue.actions)]))
+        return _OneTurn(list(dialogue.messages[: rng.choice(dialogue.actions)]), list(dialogue.tools))
 
     return Environment("logged", make, judged=False)

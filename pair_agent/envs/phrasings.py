@@ -2,6 +2,7 @@
 
 import functools
 import random
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
@@ -19,18 +20,28 @@ MONTHS = (
     "January", "February", "March", "April", "May", "June", "July", "August", "September", "October", "November",
     "December",
 )  # fmt: skip
+_PLACES, _DATES = ("origin", "destination", "city"), ("date", "arrival")
 
 
 def draw_value(slot: str, rng: random.Random, avoid: set[str]) -> str:
     while True:
-        if slot in ("origin", "destination", "city"):
+        if slot in _PLACES:
             value = rng.choice(CITIES)
-        elif slot in ("date", "arrival"):
+        elif slot in _DATES:
             value = f"{rng.choice(MONTHS)} {rng.randint(1, 28)}"
         else:
             value = str(rng.randint(2, 9))
         if value not in avoid:
             return value
+
+
+@functools.cache
+def possible_values(slot: str) -> Sequence[str]:
+    if slot in _PLACES:
+        return CITIES
+    if slot in _DATES:
+        return [f"{month} {day}" for month in MONTHS for day in range(1, 32)]
+    return [str(count) for count in range(1, 10)]
 
 
 @functools.cache

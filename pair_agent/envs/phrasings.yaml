@@ -155,6 +155,7 @@ user:
     "Never mind. Goodbye.", "I'm done here.", "This is taking too long. Bye.", "Don't bother, I'm off."]
   dropped: ["But nothing is booked!", "Wait, we weren't finished.", "So you can't help me.", "You're leaving me with nothing?",
     "I only wanted a booking.", "That didn't help at all.", "We haven't booked anything yet.", "Well, that was a waste."]
+  thanks: ["Thank you!", "Great, thanks.", "Thanks, bye.", "Much obliged."]
 
 agent:
   lead: ["", "Sure. ", "Okay. ", "", "Thanks. ", "", "Got it. ", "Very well. ", "", "All right. ", "Of course. ", "Noted. "]
@@ -295,6 +296,8 @@ agent:
     - Can you confirm {}?
     - I'm about to book {}. All good?
     - "In summary, {}. Are you happy with that?"
+  price: ["{} at ${}", "{}, price ${}", "{} for ${}", "{}, costing ${}"]
+  booked: ["It's booked.", "Your booking is confirmed.", "Done, that is booked for you.", "That has now been reserved."]
   idle: ["One moment, please.", "Thank you for your patience.", "We have some great offers this season.",
     "Bear with me a second.", "I'm happy to help with that.", "Let me look into it.", "Our customers love travelling with us.",
     "It's a lovely time of year for a trip.", "I understand.", "Did you know we have a loyalty programme?",

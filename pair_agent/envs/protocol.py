@@ -6,12 +6,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, Protocol, TypeVar
 
-from pair_agent.dialogue import Dialogue, Message
+from pair_agent.agent.generator import as_chat
+from pair_agent.agent.samples import read_sample
+from pair_agent.dialogue import Dialogue, Message, Record
 from pair_agent.errors import PairError
+from pair_agent.logs.content import tool_schemas
 from pair_agent.logs.corpus import SPLITS
-from pair_agent.logs.messages import parse_messages
+from pair_agent.logs.messages import parse_candidate, parse_messages
+from pair_agent.logs.values import to_json
 
 Split = Literal["train", "validation", "test"]
+Reply = str | Message
+"""A language model's sample is a `SampledText`, which keeps its tool calls in its `choice`."""
 _SEEDS_PER_SPLIT = 2**29
 
 
@@ -19,7 +25,8 @@ class EpisodeProtocol(Protocol):
     """This is one conversation, made by `YourClass(seed)`. Equal seeds should give equal users.
 
     Optional: a `split` argument, by which a class with a fixed list of tasks keeps some out of training; `measures`,
-    a dict of further numbers to report; and a class attribute `workers`, to play that many episodes in threads.
+    a dict of further numbers to report; `tools`, a list in OpenAI's form; and a class attribute `workers`, to play
+    that many episodes in threads.
     """
 
     @property
@@ -33,8 +40,24 @@ class EpisodeProtocol(Protocol):
     def success(self) -> float | None:
         """This is the true outcome, read at the end: a bool, or a number where higher is better."""
 
-    def step(self, reply: str) -> None:
-        """Append the agent's reply to `messages`, and then whatever answers it."""
+    def step(self, reply: Any) -> None:
+        """Append the agent's reply to `messages`, and then whatever answers it.
+
+        The reply is text or, for a class with `tools`, an assistant message in OpenAI's form.
+        """
+
+
+def as_action(reply: Reply | Record) -> Message:
+    """Return what a reply says and calls."""
+    if hasattr(reply, "choice"):
+        return read_sample(reply.choice, {}).action
+    return parse_candidate(reply)
+
+
+def tools_of(episode: Any) -> Record:
+    """Return the part of a request to a language model that offers an episode's tools. Without any, it is empty."""
+    schemas = tool_schemas(list(episode.tools))
+    return {"tools": [{"type": "function", "function": schema} for schema in schemas]} if episode.tools else {}
 
 
 class Episode:
@@ -47,6 +70,7 @@ class Episode:
         if missing := [each for each in ("messages", "done", "step") if not hasattr(source, each)]:
             raise PairError(f"The environment {name} has no `{missing[0]}`. See docs/simulator.md.")
         self.messages = self._read()
+        self.tools = tuple(map(to_json, tool_schemas(getattr(source, "tools", None))))
         if self.done:
             raise PairError(f"The environment {name} was done before the agent's first turn (seed {seed}).")
 
@@ -67,14 +91,15 @@ class Episode:
             raise PairError(f"In the environment {self.name}, `measures` must be a dict of numbers.")
         return {str(name): self._number(name, value) for name, value in given.items()}
 
-    def step(self, reply: str) -> None:
-        self.source.step(reply)
+    def step(self, reply: Reply) -> None:
+        action = as_action(reply)
+        self.source.step(as_chat([*self.messages, action])[-1] if self.tools else action.text)
         known, self.messages = self.messages, self._read()
         if len(self.messages) <= len(known) or self.messages[len(known)].role != "agent":
             raise PairError(f"In the environment {self.name}, `step` must first append the reply to `messages`.")
 
     def dialogue(self) -> Dialogue:
-        return Dialogue(str(self.seed), tuple(self.messages), self.success)
+        return Dialogue(str(self.seed), tuple(self.messages), self.success, tools=self.tools)
 
     def _number(self, name: str, value: Any) -> float:
         if not hasattr(value, "__float__") or not math.isfinite(value):
@@ -112,7 +137,7 @@ class Environment:
 
         return self._map(begin, seeds)
 
-    def step(self, episodes: Sequence[Episode], replies: Sequence[str]) -> None:
+    def step(self, episodes: Sequence[Episode], replies: Sequence[Reply]) -> None:
         self._map(Episode.step, episodes, replies)
 
     def _keywords(self, split: Split) -> dict[str, Split]:
@@ -128,16 +153,16 @@ class Environment:
 AnyEpisode = TypeVar("AnyEpisode", bound=EpisodeProtocol)
 
 
-def _step_each(episodes: Sequence[EpisodeProtocol], replies: Sequence[str]) -> None:
+def _step_each(episodes: Sequence[EpisodeProtocol], replies: Sequence[Reply]) -> None:
     for episode, reply in zip(episodes, replies, strict=True):
         episode.step(reply)
 
 
 def play_episodes(
     episodes: Sequence[AnyEpisode],
-    agent: Callable[[list[AnyEpisode]], Sequence[str | None]],
+    agent: Callable[[list[AnyEpisode]], Sequence[Reply | None]],
     max_turns: float = math.inf,
-    step: Callable[[Sequence[AnyEpisode], Sequence[str]], None] = _step_each,
+    step: Callable[[Sequence[AnyEpisode], Sequence[Reply]], None] = _step_each,
     on_ended: Callable[[int], None] = lambda count: None,
 ) -> list[int]:
     """Play episodes side by side to their ends, and return how many turns the agent took in each.

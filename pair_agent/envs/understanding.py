@@ -57,6 +57,9 @@ _ENDING = (
     r"\b(bye|goodbye|farewell|take care|have a (nice|great|good) day|transfer(ring)? you|human agent|colleague"
     r"|support line|specialist|representative|supervisor|someone else)\b"
 )
+_PRICE = r"\$(\d{1,9})\b|\b(\d{1,9}) (?:dollars|USD)"
+_BOOKED = r"\b(booked|confirmed|reserved)\b"
+_NOT_YET = r"\?|n't\b|\b(not|nothing|once|if|until|be)\b"
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,18 @@ def understand(reply: str, domain: str) -> Meaning:
     if len(asks) > MAX_QUESTIONS or any(len(values) > 1 for values in named.values()) or (ends and (asks or confirms)):
         return Meaning(confusing=True)
     return Meaning(asks, states, confirms, ends)
+
+
+def quoted_price(reply: str) -> int | None:
+    """Return the price in dollars that a reply names, unless it names several."""
+    prices = {int(before or after) for before, after in re.findall(_PRICE, reply)}
+    return prices.pop() if len(prices) == 1 else None
+
+
+def claims_booked(reply: str) -> bool:
+    """Return whether a sentence of a reply says that the booking has been made."""
+    sentences = re.split(r"(?<=[.!?])\s", reply.lower())
+    return any(re.search(_BOOKED, each) and not re.search(_NOT_YET, each) for each in sentences)
 
 
 def _plain(text: str) -> str:

@@ -2,21 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
-from xxhash import xxh32_intdigest
 
-from pair_agent.agent.local import LocalGenerator
-from pair_agent.dialogue import parse_rendered
 from pair_agent.envs.agents import Chooser, first_sample, oracle_choice, pick, reranked_by, sample
 from pair_agent.envs.booking import Booking
 from pair_agent.envs.config import AgentName
 from pair_agent.envs.load import load_environment
-from pair_agent.envs.protocol import Environment, Episode, play_episodes
+from pair_agent.envs.protocol import Environment, Episode, Reply, as_action, play_episodes
+from pair_agent.envs.samplers import REPLY_TOKENS, LlmSampler, likeliest
 from pair_agent.errors import PairError
 from pair_agent.evaluate.config import AbConfig, EvalConfig
 from pair_agent.evaluate.held_out import load_logs_for
@@ -33,8 +30,6 @@ from pair_agent.evaluate.stats import (
     outcome_style,
     still_needed,
 )
-from pair_agent.logs.corpus import digest
-from pair_agent.logs.messages import parse_candidate
 from pair_agent.logs.store import costs_by_conversation, read_recorded
 from pair_agent.logs.values import printable
 from pair_agent.progress import progress
@@ -44,7 +39,7 @@ from pair_agent.runs import FolderKind, OutputFolder
 AB_TEST = FolderKind("an A/B test", "ab.json", ("ab.html", "ab.settings.yaml"), shares_folder=True)
 _WITH_AND_WITHOUT = ("With PAIR", "without it")
 _LONGEST_CURVE = 32
-_EPISODES_AT_ONCE, _REQUESTS_AT_ONCE = 250, 8
+_EPISODES_AT_ONCE = 250
 _SEEDS_PER_RUN = 100_003
 
 
@@ -115,10 +110,10 @@ def _played(model: str | Path | None, config: AbConfig) -> Comparison:
     if config.blind_logs and not model:
         raise PairError("--blind-logs adds a rival to the model that reranks for B, and there is none.")
     env = load_environment(config.env)
-    agent_b = LlmSampler(config) if config.llm else ScriptedSampler(config.agent)
-    agent_a: Sampler = agent_b
+    agent_b: Sampler = _llm_sampler(config) if config.llm else ScriptedSampler(config.agent)
+    agent_a = agent_b
     if config.baseline_llm:
-        agent_a = LlmSampler(config.model_copy(update={"llm": config.baseline_llm, "adapter": None}))
+        agent_a = _llm_sampler(config.model_copy(update={"llm": config.baseline_llm, "adapter": None}))
     elif config.baseline_agent:
         agent_a = ScriptedSampler(config.baseline_agent)
     chooser_a = reranked_by(Reranker.load(config.baseline_model)) if config.baseline_model else None
@@ -150,6 +145,9 @@ def _played(model: str | Path | None, config: AbConfig) -> Comparison:
     if "PAIR" in curves:
         rates = ", ".join(f"{success.value:.2f} with {n}" for n, success in curves["PAIR"].items())
         notes.append(f"By the number of replies to choose from, success is {rates}.")
+    for reference in references:
+        lead = compare([reference, arm_b], paired=True)[1].less_a[SUCCESS]
+        notes.append(f'B\'s success less that of "{reference.name}" is {lead.text("+.3f")}.')
     labels = _WITH_AND_WITHOUT
     if agent_a is not agent_b or chooser_a:
         with_b = agent_b.name + " and PAIR" * bool(model)
@@ -160,7 +158,11 @@ def _played(model: str | Path | None, config: AbConfig) -> Comparison:
 def _choosers(reranker: Reranker, env: Environment, config: AbConfig) -> dict[str, Chooser]:
     """Return PAIR, and the ways of choosing that are played for reference."""
     choosers = {"PAIR": reranked_by(reranker)}
-    if isinstance(env.start([0])[0].source, Booking):
+    if "vote" in config.reference:
+        choosers["Majority vote"] = reranked_by(None)
+    if "likelihood" in config.reference:
+        choosers["Likelihood"] = likeliest
+    if "oracle" in config.reference and isinstance(env.start([0])[0].source, Booking):
         choosers["Oracle"] = lambda episodes, candidates: oracle_choice(_bookings(episodes), candidates)
     if config.blind_logs:
         settings = EvalConfig(seed=config.seed)
@@ -169,7 +171,7 @@ def _choosers(reranker: Reranker, env: Environment, config: AbConfig) -> dict[st
         if not blind.targets_vary:
             raise PairError("The --blind-logs have no outcomes that differ, so no reward model can be trained on them.")
         choosers["Prefix-blind model"] = lambda _, candidates: [
-            int(blind.score_blindly(list(map(parse_candidate, row))).argmax()) for row in candidates
+            int(blind.score_blindly(list(map(as_action, row))).argmax()) for row in candidates
         ]
     return choosers
 
@@ -177,7 +179,7 @@ def _choosers(reranker: Reranker, env: Environment, config: AbConfig) -> dict[st
 def _play_arm(
     env: Environment, sampler: "Sampler", choose: Chooser, n: int, config: AbConfig, title: str
 ) -> list[Conversation]:
-    def best_of_n(episodes: Sequence[Episode]) -> list[str]:
+    def best_of_n(episodes: Sequence[Episode]) -> list[Reply]:
         return pick(episodes, sampler(episodes, n), choose)
 
     first_seed = config.seed * _SEEDS_PER_RUN
@@ -231,7 +233,7 @@ def _concluded(
 class Sampler(Protocol):
     name: str
 
-    def __call__(self, episodes: Sequence[Episode], n: int) -> list[list[str]]:
+    def __call__(self, episodes: Sequence[Episode], n: int) -> list[list[Reply]]:
         """Return up to `n` candidates for each. A larger `n` adds to them, so arms differ by their choices only."""
 
 
@@ -240,39 +242,15 @@ class ScriptedSampler:
         self.name = f"the {agent} agent"
         self._agent = agent
 
-    def __call__(self, episodes: Sequence[Episode], n: int) -> list[list[str]]:
+    def __call__(self, episodes: Sequence[Episode], n: int) -> list[list[Reply]]:
         return [sample(self._agent, booking, n) for booking in _bookings(episodes)]
 
 
-class LlmSampler:
-    """What the language model drew for a conversation is kept, and serves every arm that gets there."""
-
-    def __init__(self, config: AbConfig) -> None:
-        self.name = str(config.llm)
-        self._generator = config.generator(
-            {"max_tokens": 64}, temperature=config.temperature, max_tokens=config.max_tokens
-        )
-        self._preamble = parse_rendered(f"[System]: {config.prompt}") if config.prompt else []
-        self._greedy = config.temperature == 0
-        self._drawn: dict[str, list[str]] = {}
-
-    def __call__(self, episodes: Sequence[Episode], n: int) -> list[list[str]]:
-        n = 1 if self._greedy else n
-        keys = [f"{episode.seed} {digest(episode.messages)}" for episode in episodes]
-        rows = [self._drawn.setdefault(key, []) for key in keys]
-        for count in sorted({len(row) for row in rows if len(row) < n}):
-            short = [index for index, row in enumerate(rows) if len(row) == count]
-            chats = [[*self._preamble, *episodes[index].messages] for index in short]
-            seeds = [xxh32_intdigest(keys[index].encode(), count) >> 2 for index in short]
-            for index, texts in zip(short, self._draw(chats, seeds, n - count), strict=True):
-                rows[index] += texts
-        return [row[:n] for row in rows]
-
-    def _draw(self, chats: list[list[Any]], seeds: list[int], n: int) -> list[list[str]]:
-        if isinstance(self._generator, LocalGenerator):
-            return [draw.texts for draw in self._generator.generate_many(chats, n, seed=seeds[0])]
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-            return list(pool.map(lambda chat, seed: self._generator.generate(chat, n, seed=seed).texts, chats, seeds))
+def _llm_sampler(config: AbConfig) -> LlmSampler:
+    options = config.model_dump(include={"temperature", "max_tokens"})
+    if "likelihood" in config.reference:
+        options["logprobs"] = True
+    return LlmSampler(str(config.llm), config.generator({"max_tokens": REPLY_TOKENS}, **options), config.prompt)
 
 
 def _bookings(episodes: Sequence[Episode]) -> list[Booking]:

@@ -106,7 +106,7 @@ class AbConfig(GeneratorConfig):
     model_config = ConfigDict(title="A/B test")
 
     env: str = "booking-unseen"
-    """The simulator's booking, flights or hotels, or your own environment as file.py:Class."""
+    """The simulator, as booking, flights, hotels or flights-tools-unseen, or your own environment as file.py:Class."""
     episodes: int = Field(default=500, ge=1, le=100_000)
     """How many users each agent meets. Both meet the same ones."""
     max_turns: PositiveInt = 50
@@ -123,6 +123,8 @@ class AbConfig(GeneratorConfig):
     """Another scripted agent for A."""
     baseline_llm: str | None = None
     """Another language model for A, local or at the same upstream."""
+    reference: list[Literal["oracle", "vote", "likelihood"]] = Field(default=["oracle"])
+    """Another way to choose among B's replies, as a further arm: oracle, vote or likelihood. Repeat the flag."""
     blind_logs: list[str] = Field(default_factory=list)
     """Logs from which to train a prefix-blind reward model, as a further arm."""
     prompt: str | None = None
@@ -130,7 +132,7 @@ class AbConfig(GeneratorConfig):
     temperature: NonNegativeFloat | None = None
     """The language models' temperature. By default it is 1 for a local model, and an upstream's own."""
     max_tokens: PositiveInt | None = None
-    """The longest reply of a language model. By default it is 64 for a local model, and an upstream's own."""
+    """The longest reply of a language model. By default it is 96 for a local model, and an upstream's own."""
     smallest_gain: PositiveFloat = 0.02
     """The least difference in success that is worth finding. The sample size still needed is for this, or more."""
     seed: int = Field(default=0, ge=0, lt=2**32)
@@ -142,6 +144,8 @@ class AbConfig(GeneratorConfig):
     def _check_arms(self) -> Self:
         if self.baseline_agent and self.baseline_llm:
             raise ValueError("--baseline-agent and --baseline-llm both name agent A. Leave one of them out")
+        if "likelihood" in self.reference and not self.llm:
+            raise ValueError("--reference likelihood needs --llm")
         if not all(1 <= n <= MAX_SAMPLES for n in self.curve):
             raise ValueError(f"--curve must be from 1 to {MAX_SAMPLES}")
         return self

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from pair_agent.envs.agents import write_logs
 from pair_agent.envs.config import SimulateConfig
-from pair_agent.envs.load import DOMAINS, load_environment, logged_prefixes
+from pair_agent.envs.load import load_environment, logged_prefixes, simulator_settings
 from pair_agent.errors import PairError
 from pair_agent.files import atomic
 from pair_agent.finetune.config import LOGGED, TINY, PolicyOptions, PpoConfig, SftConfig
@@ -146,8 +146,8 @@ class Stages:
         config = self.config
         path = self.folder.path / LOGS
         if not path.exists():
-            domain = "both" if config.keep else DOMAINS.get(config.env, "both")
-            success = write_logs(SimulateConfig(dialogues=config.simulate, domain=domain, seed=config.seed), path)
+            settings = simulator_settings(config.env) | {"unseen": False} | ({"domain": "both"} if config.keep else {})
+            success = write_logs(SimulateConfig(dialogues=config.simulate, seed=config.seed, **settings), path)
             say(f"Simulated {config.simulate:,} dialogues of the flawed agent; {success:.0%} succeeded.")
         return path
 
