@@ -53,14 +53,9 @@ class HeldOut:
         return cls(~excluded & ~unrecorded, trained_on, excluded & ~trained_on, unrecorded)
 
 
-def load_logs_for(model: Path, sources: Any, config: SampleConfig, quiet: bool = False) -> Logs:
-    """Read logs as the model's were read, except where `config` says otherwise."""
-    if isinstance(sources, Logs):
-        return sources
+def inherited_settings(model: Path, config: SampleConfig) -> dict[str, Any]:
+    """Return the settings that the model's logs were read with, and that `config` leaves open."""
     trained_with = training_settings(model) if config.inherit else {}
-    lacks_outcome_file = trained_with.get("outcome_file") and not (
-        config.outcome_file or config.outcome_field or config.ratings
-    )
     inherited = {
         name: value
         for name, value in trained_with.items()
@@ -72,6 +67,18 @@ def load_logs_for(model: Path, sources: Any, config: SampleConfig, quiet: bool =
     if not config.outcome_file:
         inherited.pop("outcome_id_field", None)
         inherited.pop("outcome_where", None)
+    return inherited
+
+
+def load_logs_for(model: Path, sources: Any, config: SampleConfig, quiet: bool = False) -> Logs:
+    """Read logs as the model's were read, except where `config` says otherwise."""
+    if isinstance(sources, Logs):
+        return sources
+    trained_with = training_settings(model) if config.inherit else {}
+    lacks_outcome_file = trained_with.get("outcome_file") and not (
+        config.outcome_file or config.outcome_field or config.ratings
+    )
+    inherited = inherited_settings(model, config)
     flags = ", ".join(map(flag, inherited))
     if inherited and not quiet:
         say(f"Reading with the model's {flags}.")

@@ -73,6 +73,14 @@ def row_id(key: int) -> str:
     return f"t1-{key:016x}"
 
 
+def row_key(name: Any) -> int:
+    """Return the turn key of a row's id."""
+    match = _ID.fullmatch(scalar(name).strip().lower())
+    if not match:
+        raise PairError(f"the id {shown(name)} is not one that this version of `pair review` writes")
+    return int(match[1], 16)
+
+
 def read_ratings(paths: Iterable[Path]) -> dict[int, Rating]:
     """Return the ratings by turn key. Several ratings of a turn give their mean, and a person's replace a model's."""
     by_people: dict[int, list[Rating]] = defaultdict(list)
@@ -80,7 +88,7 @@ def read_ratings(paths: Iterable[Path]) -> dict[int, Rating]:
     for row in _read_rows(paths):
         if isinstance(row, Label):
             for turn in row.turns:
-                by_models[int(turn.id.removeprefix("t1-"), 16)].append(turn.rating)
+                by_models[row_key(turn.id)].append(turn.rating)
         else:
             key, rating = row
             by_people[key].append(rating)
@@ -105,7 +113,7 @@ def _read_rows(paths: Iterable[Path]) -> Iterator[Label | tuple[int, Rating]]:
         rated = False
         for where, row in read_records(path.expanduser()):
             try:
-                parsed = _parse_label(row) if row.get("labelled_by") == "model" else _parse_row(row)
+                parsed = _parse_label(row) if row.get("labelled_by") == "model" else parse_row(row)
             except PairError as error:
                 raise PairError(f"{where}: {error}.") from None
             if parsed:
@@ -125,7 +133,7 @@ def _parse_label(row: Record) -> Label:
         raise PairError(f"the label's `{problem['loc'][-1]}` is wrong: {problem['msg']}") from None
 
 
-def _parse_row(row: Record) -> tuple[int, Rating] | None:
+def parse_row(row: Record) -> tuple[int, Rating] | None:
     """Return the row's turn key and rating, or None if it was not rated."""
     cell = _cell(row, "rating")
     value = number(cell)
@@ -133,12 +141,8 @@ def _parse_row(row: Record) -> tuple[int, Rating] | None:
         return None
     if not WORST <= value <= BEST:
         raise PairError(f"the rating {shown(cell)} is not from {WORST} to {BEST}")
-    name = _cell(row, "id")
-    match = _ID.fullmatch(scalar(name).strip().lower())
-    if not match:
-        raise PairError(f"the id {shown(name)} is not one that this version of `pair review` writes")
     picked = scalar(row.get(names.first(row, ["picked"]) or ""))
-    return int(match[1], 16), Rating(value, names.fold(picked) == "random")
+    return row_key(_cell(row, "id")), Rating(value, names.fold(picked) == "random")
 
 
 def _cell(row: Record, name: str) -> Any:

@@ -33,10 +33,10 @@ def literal(text: str) -> Markup:
     return Markup(str(escape(encodable(text))).translate(_TEMPLATE_SIGNS))
 
 
-_environment = Environment(loader=PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True)
-_environment.filters["literal"] = literal
-_environment.globals["share"] = lambda score: expit(score / 2)  # one scale for every turn's bars
-parts: Any = _environment.get_template("parts.html").module
+environment = Environment(loader=PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True)
+environment.filters["literal"] = literal
+environment.globals["share"] = lambda score: expit(score / 2)  # one scale for every turn's bars
+parts: Any = environment.get_template("parts.html").module
 """Each macro of the template, as a function."""
 
 
