@@ -1,7 +1,8 @@
 """The token-by-token sampling loop of a local language model, for `LocalGenerator` and for PPO's rollouts.
 
-Unlike `generate` of transformers, it reads a prompt once for all its samples, drops a finished row from the batch, and
-carries each dialogue's keys and values over to its next turn. benchmarks/serve_decoder.py measures what that saves.
+Unlike `generate` of transformers, it gives samples one row of the batch for as long as they are equal, drops a finished
+row, and carries each dialogue's keys and values over to its next turn.
+benchmarks/serve_decoder.py measures what that saves.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,9 +16,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache, DynamicLayer
 
 from pair_agent.errors import PairError
-from pair_agent.rl.ppo import chosen, sample
 
-_SPARE_TOKENS = 32
+_SPARE_TOKENS = 64
 
 
 class Turn(NamedTuple):
@@ -46,6 +46,16 @@ class Transcript:
     def reply(self) -> list[int]:
         return self.ids[self.turns[-1].span]
 
+    def copy(self) -> "Transcript":
+        return Transcript([*self.ids], [*self.turns])
+
+
+class _Branch(NamedTuple):
+    row: int
+    """The row of the batch that it grew from."""
+    equals: list[Transcript]
+    """Samples that are equal so far, and so need only one row."""
+
 
 @torch.no_grad()
 def add_replies(
@@ -69,30 +79,34 @@ def add_replies(
     with head.register_forward_pre_hook(lambda _, given: states.append(given[0][:, -1])):
         logits, cache = _forward(model, ids, mask, cache)
     state = states.pop().float().cpu()
-    if copies > 1:
-        sources = torch.arange(len(transcripts), device=model.device).repeat_interleave(copies)
-        cache.reorder_cache(sources)
-        logits, mask, state = logits[sources], mask[sources], state[sources.cpu()]
-        transcripts = [Transcript([*each.ids], [*each.turns]) for each in transcripts for _ in range(copies)]
-    _preallocate(cache)
-    for transcript, own_state in zip(transcripts, state, strict=True):
-        transcript.turns.append(Turn(len(transcript.ids), [], own_state.clone()))
+    _preallocate(cache, len(transcripts) * copies)
+    rows = [[each] if copies == 1 else [each.copy() for _ in range(copies)] for each in transcripts]
+    for row, own_state in zip(rows, state, strict=True):
+        for transcript in row:
+            transcript.turns.append(Turn(len(transcript.ids), [], own_state.clone()))
+    result = [transcript for row in rows for transcript in row]
 
-    rows = list(transcripts)
     for length in range(1, limit + 1):
-        tokens = _draw_tokens(rows, warp(logits, rows).log_softmax(-1), generator)
-        if ended := [index for index, row in enumerate(rows) if length == limit or is_finished(row)]:
-            if keeps_past:
-                for index, past in zip(ended, _pasts(cache, mask, ended), strict=True):
-                    rows[index].past = past
-            if not (going := _remaining(len(rows), ended)):
-                break
-            kept = torch.tensor(going, device=model.device)
-            cache.reorder_cache(kept)
-            rows, tokens, mask = [rows[index] for index in going], tokens[kept], mask[kept]
+        _draw_tokens(rows, warp(logits, [row[0] for row in rows]).log_softmax(-1), generator)
+        going: list[_Branch] = []
+        ended: list[_Branch] = []
+        for branch in _branches(rows):
+            (ended if length == limit or is_finished(branch.equals[0]) else going).append(branch)
+        if ended and keeps_past:
+            for branch, past in zip(ended, _pasts(cache, mask, [branch.row for branch in ended]), strict=True):
+                for transcript in branch.equals:
+                    transcript.past = past
+        if not going:
+            break
+        going = _moving_fewest(going)
+        if (sources := [branch.row for branch in going]) != list(range(len(rows))):
+            cache.reorder_cache(kept := torch.tensor(sources, device=model.device))
+            mask = mask[kept]
+        rows = [branch.equals for branch in going]
+        tokens = torch.tensor([row[0].ids[-1:] for row in rows], device=model.device)
         mask = functional.pad(mask, (0, 1), value=1)
-        logits, cache = _forward(model, tokens[:, None], mask, cache)
-    return list(transcripts)
+        logits, cache = _forward(model, tokens, mask, cache)
+    return result
 
 
 @torch.no_grad()
@@ -115,24 +129,36 @@ def _forward(model: Any, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor,
     return output.logits[:, -1].float(), output.cache
 
 
-def _draw_tokens(rows: list[Transcript], log_probs: Tensor, generator: torch.Generator) -> Tensor:
-    tokens = sample(log_probs, generator)
-    drawn = chosen(log_probs, tokens)
+def _draw_tokens(rows: list[list[Transcript]], log_probs: Tensor, generator: torch.Generator) -> None:
+    """Append a token to each transcript, drawn independently from the distribution of its row."""
+    draws = torch.rand((len(rows), max(map(len, rows))), generator=generator, device=log_probs.device)
+    tokens = torch.searchsorted(log_probs[:, :-1].exp().cumsum(-1), draws, right=True)
+    drawn = log_probs.gather(1, tokens)
     if drawn.isnan().any():
         raise PairError("The model's probabilities are not numbers. If it is being trained, lower --learning-rate.")
     # Rounding can carry a draw past the last possible token, to one that top-k or top-p has ruled out.
-    tokens = torch.where(drawn.isinf(), log_probs.argmax(-1), tokens) if drawn.isinf().any() else tokens
-    for row, token, log_prob in zip(rows, tokens.tolist(), chosen(log_probs, tokens).tolist(), strict=True):
-        row.ids.append(token)
-        row.turns[-1].log_probs.append(log_prob)
-    return tokens
+    if drawn.isinf().any():
+        tokens = torch.where(drawn.isinf(), log_probs.argmax(-1, keepdim=True), tokens)
+    for row, own_tokens, own_log_probs in zip(rows, tokens.tolist(), log_probs.gather(1, tokens).tolist(), strict=True):
+        for transcript, token, log_prob in zip(row, own_tokens, own_log_probs, strict=False):
+            transcript.ids.append(token)
+            transcript.turns[-1].log_probs.append(log_prob)
 
 
-def _remaining(count: int, ended: list[int]) -> list[int]:
-    """List the rows that have not ended, in the order that moves fewest: the last ones fill the gaps."""
-    kept, gone = count - len(ended), set(ended)
-    fillers = (row for row in range(kept, count) if row not in gone)
-    return [next(fillers) if row in gone else row for row in range(kept)]
+def _branches(rows: list[list[Transcript]]) -> list[_Branch]:
+    """Split each row's transcripts by the token that they have just drawn."""
+    equals: dict[tuple[int, int], list[Transcript]] = {}
+    for index, row in enumerate(rows):
+        for transcript in row:
+            equals.setdefault((index, transcript.ids[-1]), []).append(transcript)
+    return [_Branch(index, transcripts) for (index, _), transcripts in equals.items()]
+
+
+def _moving_fewest(branches: list[_Branch]) -> list[_Branch]:
+    """Order branches so that one of each row keeps its place in the batch, and the others fill the gaps."""
+    staying = {branch.row: branch for branch in branches if branch.row < len(branches)}
+    moving = (branch for branch in branches if staying.get(branch.row) is not branch)
+    return [staying[row] if row in staying else next(moving) for row in range(len(branches))]
 
 
 def _batch(transcripts: Sequence[Transcript], device: torch.device) -> tuple[Tensor, Tensor, DynamicCache | None]:
@@ -169,8 +195,8 @@ def _pasts(cache: Any, mask: Tensor, rows: list[int]) -> Sequence[Tensor | None]
     return stacked[mask[index].bool()].split(mask[index].sum(1).tolist())
 
 
-def _preallocate(cache: Any) -> None:
-    cache.layers = [PreallocatedKVLayer(layer) if type(layer) is DynamicLayer else layer for layer in cache.layers]
+def _preallocate(cache: Any, rows: int) -> None:
+    cache.layers = [PreallocatedKVLayer(each, rows) if type(each) is DynamicLayer else each for each in cache.layers]
 
 
 class PreallocatedKVLayer(DynamicLayer):
@@ -179,17 +205,17 @@ class PreallocatedKVLayer(DynamicLayer):
     Those of transformers are copied whole at each token, with which PPO's large batches take half as long again.
     """
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, most_rows: int) -> None:
         super().__init__()
         self.lazy_initialization(layer.keys, layer.values)
-        self._buffers = [layer.keys, layer.values]
-        self.keys, self.values = self._buffers
+        self.keys, self.values = layer.keys, layer.values
+        self._allocate(most_rows, layer.keys.shape[2])
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         start = self.get_seq_length()
         rows, _, count, _ = key_states.shape
         if start + count > self._buffers[0].shape[2]:
-            self._buffers = [functional.pad(x, (0, 0, 0, count + _SPARE_TOKENS)) for x in self._expose(rows, start)]
+            self._allocate(len(self._buffers[0]), start + count)
         for buffer, states in zip(self._buffers, (key_states, value_states), strict=True):
             buffer[:rows, :, start : start + count] = states
         return self._expose(rows, start + count)
@@ -201,6 +227,13 @@ class PreallocatedKVLayer(DynamicLayer):
         for buffer in self._buffers:
             buffer[moved, :, :length] = buffer[beam_idx[moved], :, :length]
         self._expose(rows, length)
+
+    def _allocate(self, most_rows: int, length: int) -> None:
+        """Move to new buffers, with room for more than `length` tokens."""
+        used: list[Any] = [self.keys, self.values]
+        self._buffers = [x.new_empty(most_rows, x.shape[1], length + _SPARE_TOKENS, x.shape[3]) for x in used]
+        for view, states in zip(self._expose(len(used[0]), used[0].shape[2]), used, strict=True):
+            view.copy_(states)
 
     def _expose(self, rows: int, length: int) -> tuple[Tensor, Tensor]:
         """Make `keys` and `values` views of the part of the buffers that is in use."""
