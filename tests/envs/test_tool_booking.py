@@ -29,7 +29,7 @@ def call(name, arguments):
 
 
 @pytest.mark.parametrize("unseen", [False, True])
-@pytest.mark.parametrize(("agent", "low", "high"), [("random", 0, 0.1), ("flawed", 0.15, 0.4), ("oracle", 1, 1)])
+@pytest.mark.parametrize(("agent", "low", "high"), [("random", 0, 0.1), ("flawed", 0.22, 0.42), ("oracle", 1, 1)])
 def test_agents_succeed_at_their_stated_rates(agent, low, high, unseen):
     assert low <= play(list(customers(SimulateConfig(dialogues=200, tools=True, unseen=unseen))), agent) <= high
 
