@@ -11,13 +11,12 @@ from typing import get_args
 
 from benchmarks.eval_settings import parse
 from pair_agent import Reranker, TrainConfig, load_logs, train
-from pair_agent.dialogue import Dialogue
+from pair_agent.dialogue import Dialogue, turn_keys
 from pair_agent.envs.agents import customers, first_sample, oracle_choice, play, reranked_by, sample
 from pair_agent.envs.config import SimulateConfig
 from pair_agent.evaluate.config import Pick, ReviewConfig
 from pair_agent.evaluate.review import choose_turns, write_sheet
-from pair_agent.reward.ratings import row_id
-from pair_agent.reward.seen import turn_keys
+from pair_agent.logs.ratings import row_id
 
 RATINGS = {
     "accept": 5,

@@ -22,8 +22,7 @@ from pair_agent.dialogue import Dialogue
 from pair_agent.envs.agents import customers, sample
 from pair_agent.envs.config import SimulateConfig
 from pair_agent.evaluate.config import EvalConfig
-from pair_agent.evaluate.examples import worst_credited
-from pair_agent.evaluate.failures import Kind, credit_of, find_failures
+from pair_agent.evaluate.failures import Kind, credit_of, find_failures, worst_credited
 from pair_agent.evaluate.held_out import HeldOut
 from pair_agent.evaluate.sample import Sample
 from pair_agent.evaluate.scoring import ScoredTurns, score_turns

@@ -21,13 +21,12 @@ from typing import Any
 from benchmarks.eval_ratings import rated_logs
 from benchmarks.eval_settings import parse
 from pair_agent import Reranker, TrainConfig, load_logs, train
-from pair_agent.dialogue import Dialogue
+from pair_agent.dialogue import Dialogue, turn_keys
 from pair_agent.envs.agents import customers, first_sample, oracle_choice, play, reranked_by
 from pair_agent.envs.config import SimulateConfig
 from pair_agent.evaluate.config import LabelConfig
 from pair_agent.evaluate.label import label
-from pair_agent.reward.ratings import BEST, WORST, row_id
-from pair_agent.reward.seen import turn_keys
+from pair_agent.logs.ratings import BEST, WORST, row_id
 
 Respond = Callable[[dict[str, Any]], tuple[int, Any]]
 

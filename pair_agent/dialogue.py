@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from xxhash import xxh3_64
+
 Role = Literal["system", "user", "agent", "tool", "staff"]
 """`staff` is a person who took over from the agent: context for later turns, never an action."""
 
@@ -63,6 +65,27 @@ class Dialogue:
     def actions(self) -> list[int]:
         """The index in `messages` of each agent turn."""
         return [index for index, message in enumerate(self.messages) if message.role == "agent" and not message.context]
+
+
+def turn_keys(dialogue: Dialogue) -> list[tuple[int, int]]:
+    """Return, for each action, a hash of its prefix and a hash of prefix and action.
+
+    They are equal in logs and in their triples, and ignore what an export may change: spacing and system prompts.
+    """
+    running, keys = xxh3_64(), []
+    for message in dialogue.messages:
+        if message.role != "system":
+            prefix = running.intdigest()
+            running.update(f"{message.role} {' '.join(message.text.split())}\n".encode())
+            if message.role == "agent" and not message.context:
+                keys.append((prefix, running.intdigest()))
+    return keys
+
+
+def dialogue_key(dialogue: Dialogue) -> str:
+    """Return what ties a label to its dialogue in any export of the logs: a hash that ignores what `turn_keys` does."""
+    lines = (f"{each.role} {' '.join(each.text.split())}\n" for each in dialogue.messages if each.role != "system")
+    return xxh3_64("".join(lines).encode()).hexdigest()
 
 
 def failed_calls(messages: Sequence[Message]) -> list[tuple[bool, ...]]:

@@ -52,9 +52,9 @@ def review(
         raise PairError("Pass -o SHEET.xlsx to pick turns to rate, or --ratings SHEET.xlsx to read ratings back.")
     from pair_agent.evaluate.held_out import load_logs_for
     from pair_agent.evaluate.review import check_ratings, check_sheet_name, choose_turns, write_sheet
+    from pair_agent.logs.ratings import read_ratings
     from pair_agent.logs.sources import check_not_a_source
     from pair_agent.rerank.reranker import Reranker
-    from pair_agent.reward.ratings import read_ratings
 
     if output:
         check_not_a_source(output, [*logs, *map(str, config.ratings)], config)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from pair_agent.dialogue import Message
-from pair_agent.evaluate.scoring import ScoredTurns
-from pair_agent.evaluate.stats import centred, successes
+from pair_agent.evaluate.failures import worst_credited
+from pair_agent.evaluate.scoring import ScoredTurns, at_odds
+from pair_agent.evaluate.stats import successes
 from pair_agent.reward.text import Floats
 
 _MISTAKES, _DIALOGUES, _CONTEXT = 4, 6, 4
@@ -52,11 +53,6 @@ class Examples:
     outranked: list[Mistake]
     logged_scores: Floats
     other_scores: Floats
-
-
-def at_odds(scored: ScoredTurns) -> Floats:
-    """Return for each turn how far the model's opinion and the result point opposite ways. NaN is unknown."""
-    return -centred(scored.pair.predictor[:, 0]) * scored.sample.residuals[scored.actions]
 
 
 def choose_examples(scored: ScoredTurns) -> Examples:
@@ -119,8 +115,3 @@ def choose_dialogues(scored: ScoredTurns, credit: Floats) -> list[ShownDialogue]
             )
         )
     return shown
-
-
-def worst_credited(credit: Floats) -> list[int]:
-    """Return the three turns of a dialogue that have the least credit."""
-    return np.argsort(credit, kind="stable")[:3].tolist()

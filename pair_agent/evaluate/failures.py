@@ -122,6 +122,11 @@ def credit_of(scored: ScoredTurns) -> Floats:
     return credit
 
 
+def worst_credited(credit: Floats) -> list[int]:
+    """Return the three turns of a dialogue that have the least credit."""
+    return np.argsort(credit, kind="stable")[:3].tolist()
+
+
 def _stray_calls(sample: Sample, dialogues: Index) -> dict[int, float]:
     """Find the calls that no other successful dialogue of their group made, where groups are runs of one task.
 

@@ -17,7 +17,7 @@ from pair_agent.logs.corpus import Logs
 from pair_agent.logs.load import load_logs
 from pair_agent.logs.options import DEFAULTS
 from pair_agent.progress import say
-from pair_agent.reward.seen import Seen, training_settings
+from pair_agent.reward.io import Seen, training_settings
 from pair_agent.reward.text import Mask
 
 _INHERITED = ("_field", "_role", "outcome_map", "outcome_where", "_share", "_pattern", "ignore_part", "keep_private")

@@ -12,13 +12,12 @@ import openai
 from pydantic import BaseModel, ValidationError, field_validator
 from xxhash import xxh3_64_hexdigest
 
-from pair_agent.dialogue import Dialogue
+from pair_agent.dialogue import Dialogue, dialogue_key, turn_keys
 from pair_agent.errors import PairError
 from pair_agent.evaluate.config import JUDGE_KEY_VARIABLE, LabelConfig
 from pair_agent.logs.content import without_thinking
+from pair_agent.logs.ratings import BEST, WORST, Label, TurnLabel, row_id
 from pair_agent.logs.values import encodable, printable
-from pair_agent.reward.ratings import BEST, WORST, Label, TurnLabel, dialogue_key, row_id
-from pair_agent.reward.seen import turn_keys
 
 DEFAULT_RUBRIC = (
     "The conversation is a success if the user got what they came for, or a correct explanation of why they cannot, "

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 from filelock import FileLock, Timeout
 
-from pair_agent.dialogue import Dialogue
+from pair_agent.dialogue import Dialogue, dialogue_key
 from pair_agent.errors import PairError
 from pair_agent.evaluate.config import LabelConfig
 from pair_agent.evaluate.judge import Judge
@@ -21,8 +21,8 @@ from pair_agent.evaluate.stats import Estimate, mean, successes
 from pair_agent.files import check_replaceable, is_stream, lines_to, writing
 from pair_agent.logs.corpus import Logs
 from pair_agent.logs.load import load_logs
+from pair_agent.logs.ratings import Label
 from pair_agent.progress import progress, say
-from pair_agent.reward.ratings import Label, dialogue_key
 
 _FAILURES_IN_A_ROW = 10
 """After so many dialogues in a row without a label, the run stops, as the rest would be paid for in vain."""

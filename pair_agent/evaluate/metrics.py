@@ -11,7 +11,7 @@ from scipy.stats import rankdata
 from pair_agent.evaluate.sample import Sample
 from pair_agent.evaluate.scoring import ScoredTurns, Scores
 from pair_agent.evaluate.stats import Clusters, Estimate, bootstrap, centred, mean, slope, spearman
-from pair_agent.reward.ratings import Rating
+from pair_agent.logs.ratings import Rating
 from pair_agent.reward.text import Floats, Index, Mask
 
 LEVEL = 0.99

@@ -21,12 +21,12 @@ from pair_agent.evaluate.scoring import full_scores, score_turns
 from pair_agent.evaluate.stats import outcome_style
 from pair_agent.files import is_stream
 from pair_agent.logs.corpus import Logs
+from pair_agent.logs.ratings import ModelRating, Rating, judges_of, read_ratings, with_judged_outcomes
 from pair_agent.logs.values import printable
 from pair_agent.progress import say
 from pair_agent.rerank.reranker import Reranker
 from pair_agent.reward.config import TrainConfig
 from pair_agent.reward.io import SUMMARY, read_summary
-from pair_agent.reward.ratings import ModelRating, Rating, judges_of, read_ratings, with_judged_outcomes
 from pair_agent.runs import FolderKind, OutputFolder
 
 REPORT = FolderKind("a report", "report.json", ("report.html", "report.settings.yaml"), shares_folder=True)

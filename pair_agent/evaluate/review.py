@@ -10,21 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pair_agent.dialogue import Message, render_message
+from pair_agent.dialogue import Message, render_message, turn_keys
 from pair_agent.errors import PairError
 from pair_agent.evaluate.config import ReviewConfig
-from pair_agent.evaluate.examples import at_odds
 from pair_agent.evaluate.held_out import HeldOut
 from pair_agent.evaluate.sample import Sample
-from pair_agent.evaluate.scoring import full_scores, score_turns
+from pair_agent.evaluate.scoring import at_odds, full_scores, score_turns
 from pair_agent.evaluate.stats import Estimate, spearman
 from pair_agent.files import atomic
 from pair_agent.logs.corpus import Logs
+from pair_agent.logs.ratings import BEST, WORST, ModelRating, Rating, row_id
 from pair_agent.logs.values import printable
 from pair_agent.progress import say
 from pair_agent.rerank.reranker import Reranker
-from pair_agent.reward.ratings import BEST, WORST, ModelRating, Rating, row_id
-from pair_agent.reward.seen import turn_keys
 from pair_agent.reward.text import Mask, gather_segments
 
 _MOST_OF_A_DIALOGUE = 2

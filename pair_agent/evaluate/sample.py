@@ -9,15 +9,15 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.linalg import lsqr
 
-from pair_agent.dialogue import ROLES, Message
+from pair_agent.dialogue import ROLES, Message, turn_keys
 from pair_agent.evaluate.config import SampleConfig
 from pair_agent.evaluate.held_out import closing_turns
 from pair_agent.evaluate.stats import centred
 from pair_agent.logs.corpus import Logs
 from pair_agent.rerank.reranker import Reranker
-from pair_agent.reward.advantages import FOLDS, PrefixFeatures, cross_fit, returns_of, winsorize
+from pair_agent.reward.advantages import returns_of, winsorize
 from pair_agent.reward.data import EncodedLogs, Turns, VectorCache, encode
-from pair_agent.reward.seen import turn_keys
+from pair_agent.reward.regression import FOLDS, PrefixFeatures, cross_fit
 from pair_agent.reward.text import SHAPE_BITS, Floats, Grams, Index, Mask, Text, offsets_of, segment_ids
 
 _EXTRA_DIALOGUES = 4000

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.stats import rankdata
 
 from pair_agent.evaluate.sample import Sample
+from pair_agent.evaluate.stats import centred
 from pair_agent.progress import progress
 from pair_agent.rerank.reranker import Request, Reranker
 from pair_agent.reward.text import Floats, Index, Mask, gather_segments
@@ -80,6 +81,11 @@ def full_scores(reranker: Reranker, scored: ScoredTurns, rows: Mask) -> Floats:
         requests = list(map(Request, scored.sample.prefixes(actions), replies))
         scores[rows] = [details.score for [details] in reranker.details_many(requests)]
     return scores
+
+
+def at_odds(scored: ScoredTurns) -> Floats:
+    """Return for each turn how far the model's opinion and the result point opposite ways. NaN is unknown."""
+    return -centred(scored.pair.predictor[:, 0]) * scored.sample.residuals[scored.actions]
 
 
 def _score(reranker: Reranker, sample: Sample, prefixes: Index, candidates: Index) -> Scores:

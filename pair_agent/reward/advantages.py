@@ -5,36 +5,93 @@ are ridge regressions. Logs give one noisy label for a whole dialogue, which a l
 does, and one pass gathers the sums that all folds need.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from scipy.signal import lfilter
+from safetensors.numpy import load_file
+from scipy.special import expit
 
-from pair_agent.dialogue import ROLES
+from pair_agent.dialogue import Message, answered_calls, turn_keys
 from pair_agent.errors import PairError
-from pair_agent.progress import progress, say
+from pair_agent.logs.corpus import Logs
+from pair_agent.logs.ratings import BEST, WORST, ModelRating, read_ratings
+from pair_agent.progress import say
 from pair_agent.reward.config import BuildConfig
-from pair_agent.reward.data import EncodedLogs, Purpose, Source, Turns
-from pair_agent.reward.feedback import Feedback
-from pair_agent.reward.text import Floats, Index, gather_segments
+from pair_agent.reward.data import EncodedLogs, Turns
+from pair_agent.reward.regression import (
+    LinearModel,
+    PrefixFeatures,
+    cross_fit,
+)
+from pair_agent.reward.text import (
+    SHAPE_BITS,
+    Floats,
+    Index,
+    hash_grams,
+)
 from pair_agent.rl.ppo import gae
+from pair_agent.starter import REACTIONS
 
-FOLDS = 5
 SOURCES = ("outcome", "tool_error", "objection")
 """An advantage is the sum of what these say of an action."""
-_COMPONENTS = 64
-_CROSSED = 20
-"""Q multiplies this many components of the history with those of the action."""
-_SLOW_DECAY, _FAST_DECAY = 0.98, 0.4
-"""This much of a running sum is left after each message."""
-_PENALTIES = np.logspace(1, 7, 13)
-_CHUNK_ACTIONS = 4096
 _MOVING_AVERAGE_DIALOGUES = 100
 _ENOUGH_OUTCOMES = 100
 _NEGLIGIBLE = 1e-12
+
+_DEVIATIONS_A_POINT = 0.75
+_HEAVIEST = 8
+"""Ratings weigh as much in all as outcomes do, unless each would then outweigh this many unrated turns."""
+
+Purpose = Literal["main", "expert", "replay"]
+
+OBJECTION_THRESHOLD = 0.5
+_REPEATED_GRAMS, _REPEATED_SHARE = 9, 0.75
+"""A message of about five words or more repeats the user's last one if they share this much of their grams."""
+_MAX_CHARACTERS = 2000
+_FEWEST_EVENTS, _LEAST_SHARE = 10, 0.01
+
+
+class Feedback(NamedTuple):
+    labels: dict[str, Floats]
+    """By kind, each action has 1 for bad news, 0 for none, and NaN if no message of that kind followed it.
+
+    A "tool_error" is a tool's failure. An "objection" is a user's correction, repeated request, complaint, or call for
+    a person.
+    """
+    costs: dict[str, float]
+    """These kinds count against an action, each by this share of the outcomes' range."""
+
+    @classmethod
+    def of(cls, logs: Logs, config: BuildConfig) -> "Feedback":
+        rows = [np.stack([_tool_errors(each.messages), _objections(each.messages)])[:, each.actions] for each in logs]
+        labels = dict(zip(("tool_error", "objection"), np.concatenate(rows, axis=1), strict=True))
+        errors, objections = (int(np.nansum(values)) for values in labels.values())
+        if errors or objections:
+            say(f"A tool's error followed {errors:,} turns, and a user's objection {objections:,}.")
+        costs = {"tool_error": config.error_cost, "objection": config.objection_cost}
+        # The advantages of a triples file hold the feedback already.
+        usable = [kind for kind in costs if costs[kind] and _is_frequent(labels[kind]) and not logs.from_triples]
+        return cls(labels, {kind: costs[kind] for kind in usable})
+
+
+@dataclass(frozen=True)
+class Source:
+    """A source is one set of logs to train on: the main ones, or those of --expert-logs or --replay."""
+
+    purpose: Purpose
+    turns: Turns
+    rewards: Floats  # (actions,) from `step_rewards`
+    feedback: Feedback
+
+    @property
+    def teaches_advantage(self) -> bool:
+        return bool(np.isfinite(self.rewards).any() or np.isfinite(self.turns.given).any() or self.feedback.costs)
 
 
 @dataclass(frozen=True)
@@ -160,6 +217,38 @@ def estimate_advantages(source: Source, encoded: EncodedLogs | None, config: Bui
     return _standardised(turns, parts, residuals)
 
 
+def with_ratings(turns: Turns, advantages: Advantages, paths: Sequence[Path]) -> Advantages:
+    """Put each rated turn's rating in the place of the advantage that its dialogue's outcome suggested."""
+    if not paths:
+        return advantages
+    ratings = read_ratings(paths)
+    keys = [key for dialogue in turns.logs for _, key in turn_keys(dialogue)]
+    values = np.array([ratings[key].value if key in ratings else np.nan for key in keys])
+    rated, splits = np.isfinite(values), turns.logs.splits[turns.dialogue_of]
+    if not rated.any():
+        raise PairError("None of the rated turns is in these logs. Train on the logs that the sheet was made from.")
+    counts = {split: int((rated & (splits == split)).sum()) for split in ("train", "validation", "test")}
+    absent = len(ratings.keys() - keys)
+    say(
+        f"Rated turns: {counts['train']:,} to learn from, {counts['validation']:,} to validate on, {counts['test']:,} "
+        f"kept for evaluation" + (f", and {absent:,} that are not in these logs." if absent else ".")
+    )
+    by_model = sum(isinstance(ratings.get(key), ModelRating) for key in keys)
+    if by_model:
+        say(f"{by_model:,} of those ratings are by a language model, and not by a person.")
+    if not counts["train"]:
+        return advantages
+    values = (values - (WORST + BEST) / 2) * _DEVIATIONS_A_POINT
+    weight = np.clip((np.isfinite(advantages.targets) & ~rated).sum() / rated.sum(), 1, _HEAVIEST)
+    return replace(
+        advantages,
+        targets=np.where(rated, values, advantages.targets),
+        return_residuals=np.where(rated, values, advantages.return_residuals),
+        scale=advantages.scale or 1 / _DEVIATIONS_A_POINT,
+        weights=np.where(rated, weight, 1.0),
+    )
+
+
 def _outcome_advantages(
     turns: Turns, rewards: Floats, encoded: EncodedLogs | None, config: BuildConfig
 ) -> tuple[Floats, Floats]:
@@ -267,113 +356,46 @@ def _standardised(turns: Turns, parts: dict[str, Floats], residuals: dict[str, F
     return Advantages(targets, return_residuals, mean, scale, None, shares, residuals)
 
 
-class PrefixFeatures:
-    """The features of a prefix are running sums of its messages' principal components. They know no outcome."""
-
-    def __init__(self, encoded: EncodedLogs, rng: np.random.Generator) -> None:
-        self.encoded, self.turns = encoded, encoded.turns
-        sample = encoded.table.vectors[encoded.training_rows(20_000, rng)].astype(np.float32)
-        self._mean = sample.mean(0)
-        variances, axes = np.linalg.eigh((sample - self._mean).T @ (sample - self._mean) / len(sample))
-        variances, axes = variances[::-1][:_COMPONENTS].clip(0), axes[:, ::-1][:, :_COMPONENTS]
-        self._axes = axes / np.sqrt(variances.mean() + 1e-12)  # not whitened: the main axes deserve less shrinking
-
-    def chunks(self, dialogues: Index, with_action: bool) -> Iterator[tuple[Index, NDArray[np.float32]]]:
-        """Yield the actions of whole dialogues, and their features: (actions, features). The first feature is 1."""
-        counts = np.diff(self.turns.action_starts)[dialogues]
-        chunk_of = np.cumsum(counts) // _CHUNK_ACTIONS
-        for chunk in np.split(dialogues, np.flatnonzero(np.diff(chunk_of)) + 1):
-            if len(chunk):
-                rows = [self._dialogue_features(dialogue, with_action) for dialogue in chunk]
-                yield gather_segments(self.turns.action_starts, chunk)[0], np.concatenate(rows, dtype=np.float32)
-
-    def _dialogue_features(self, dialogue: int, with_action: bool) -> Floats:
-        turns = self.turns
-        start, end = turns.starts[dialogue : dialogue + 2]
-        actions = turns.actions[slice(*turns.action_starts[dialogue : dialogue + 2])] - start
-        roles = turns.roles[start:end, None]
-        texts = (self.encoded.table.vectors[self.encoded.rows[start:end]] - self._mean) @ self._axes
-        texts = np.hstack([np.full((end - start, 1), 3.0), texts])
-        agent, user = roles == ROLES.index("agent"), roles == ROLES.index("user")
-        sides = np.hstack([texts * ~agent, texts * agent])
-        # The leading zero delays each sum by a message: a prefix does not hold its action.
-        slow, fast = (lfilter([0, 1], [1, -rate], sides, axis=0)[actions] for rate in (_SLOW_DECAY, _FAST_DECAY))
-        opening = texts[user.argmax()] * (actions[:, None] > user.argmax()) * user.any()
-        blocks = [np.ones((len(actions), 1)), slow, fast, opening]
-        if with_action:
-            history, action = slow[:, :_CROSSED], texts[actions]
-            crossed = history[:, :, None] * action[:, None, :_CROSSED] / 3
-            blocks += [action, crossed.reshape(len(actions), -1)]
-        return np.hstack(blocks)
+def _is_frequent(labels: Floats) -> bool:
+    """Rarer news could not be learned from, and would be mostly the false alarms of its detector."""
+    bad, good = (labels == 1).sum(), (labels == 0).sum()
+    return bool(min(bad, good) >= _FEWEST_EVENTS and bad >= _LEAST_SHARE * (bad + good))
 
 
-@dataclass
-class _FoldSums:
-    """A regression needs only these sums over a fold's actions, whose features are x."""
-
-    squares: Floats  # x x^T
-    returns: Floats  # x * return
-    system: Floats  # the fold's share of the equations `system @ weights = target`
-    target: Floats
-
-
-def cross_fit(features: PrefixFeatures, rewards: Floats, returns: Floats, gamma: float, q: bool = False) -> Floats:
-    """Predict V of each action's prefix, or with `q`, Q of prefix and action. NaN `returns` give NaN.
-
-    V is regressed on returns. Q is the fixed point of fitted Q evaluation, Q <- reward + gamma * Q(next), which for a
-    linear model is one system of equations.
-    """
-    turns = features.turns
-    labelled = np.isfinite(returns[turns.action_starts[:-1]])
-    folds = np.where(turns.logs.splits == "train", (turns.logs.clusters % FOLDS).astype(int), FOLDS)
-    members = [np.flatnonzero(labelled & (folds == fold)) for fold in range(FOLDS + 1)]
-    values = np.full(len(returns), np.nan)
-    with progress("Fitting Q" if q else "Fitting V(prefix)", 2 * FOLDS + 1) as advance:
-        sums = {}
-        for fold in range(FOLDS):
-            if len(members[fold]):
-                sums[fold] = _sum_fold(features, members[fold], rewards, returns, gamma, q)
-            advance()
-        for fold, dialogues in enumerate(members):
-            others = [total for other, total in sums.items() if other != fold]
-            fitted_on = labelled & (folds != fold) & (folds < FOLDS)
-            seen = returns[fitted_on[turns.dialogue_of]]
-            weights = _solve(others, _best_penalty(others)) if others else None
-            for actions, x in features.chunks(dialogues, q):
-                values[actions] = 0 if weights is None else (x @ weights).clip(seen.min(), seen.max())
-            advance()
-    return values
+def _tool_errors(messages: Sequence[Message]) -> Floats:
+    """Mark each message whose tool failed. A result that answers no call, as of SQL sent as text, is the agent's."""
+    errors = np.full(len(messages), np.nan)
+    answered = answered_calls(messages)
+    for index, message in enumerate(messages):
+        if message.role == "tool" and index:
+            caller = answered[index][0] if index in answered else index - 1
+            errors[caller] = np.fmax(errors[caller], message.is_error)
+    return errors
 
 
-def _sum_fold(
-    features: PrefixFeatures, dialogues: Index, rewards: Floats, returns: Floats, gamma: float, q: bool
-) -> _FoldSums:
-    totals: list[Floats] = []
-    for actions, x in features.chunks(dialogues, q):
-        squares, moments = (x.T @ x).astype(float), x.T @ returns[actions]
-        parts = [squares, moments, squares, moments]
-        if q:
-            goes_on = np.diff(features.turns.dialogue_of[actions]) == 0
-            parts[2:] = squares - gamma * (x[:-1][goes_on].T @ x[1:][goes_on]), x.T @ rewards[actions]
-        totals = [total + part for total, part in zip(totals, parts, strict=True)] if totals else parts
-    return _FoldSums(*totals)
+def _objections(messages: Sequence[Message]) -> Floats:
+    """Mark each message that the user objected to. The user's opening states a problem, and objects to no reply."""
+    objections = np.full(len(messages), np.nan)
+    places = [index for index, message in enumerate(messages) if message.role == "user"]
+    if len(places) > 1:
+        grams = [reaction_features(messages[index].content) for index in places]
+        sounds_like_one = expit(_reaction_model()(grams[1:])[:, 0]) > OBJECTION_THRESHOLD
+        repeats = [_repeats(earlier, later) for earlier, later in pairwise(grams)]
+        objections[np.array(places[1:]) - 1] = sounds_like_one | repeats
+    return objections
 
 
-def _solve(folds: list[_FoldSums], penalty: float) -> Floats:
-    system = np.sum([fold.system for fold in folds], axis=0)
-    ridge = np.full(len(system), penalty)
-    ridge[0] = 0
-    return np.linalg.solve(system + np.diag(ridge), np.sum([fold.target for fold in folds], axis=0))
+def reaction_features(text: str) -> Index:
+    """Return the hashes of a message's words and word pairs, after a 0 that stands for the intercept."""
+    return np.append(0, hash_grams(text[:_MAX_CHARACTERS]) >> SHAPE_BITS)
 
 
-def _best_penalty(folds: list[_FoldSums]) -> float:
-    """Choose the ridge penalty by an inner cross-validation, which sees no outcome of the fold to be judged."""
-    if len(folds) < 2:
-        return _PENALTIES[-1]
-    errors = np.zeros(len(_PENALTIES))
-    for turn, held_out in enumerate(folds):
-        rest = folds[turn + 1 :] + folds[:turn]
-        for index, penalty in enumerate(_PENALTIES):
-            weights = _solve(rest, penalty)
-            errors[index] += weights @ held_out.squares @ weights - 2 * weights @ held_out.returns
-    return _PENALTIES[errors.argmin()]
+def _repeats(earlier: Index, later: Index) -> bool:
+    shared = len(np.intersect1d(earlier, later, assume_unique=True)) - 1
+    return shared >= _REPEATED_GRAMS and shared >= _REPEATED_SHARE * (max(len(earlier), len(later)) - 1)
+
+
+@cache
+def _reaction_model() -> LinearModel:
+    """Load the classifier of English objections that `recipes/starter` trains."""
+    return LinearModel(**load_file(REACTIONS))

@@ -19,11 +19,10 @@ from xxhash import xxh3_64_intdigest
 
 from pair_agent.dialogue import Message, ToolCall, answered_calls
 from pair_agent.progress import progress
-from pair_agent.reward.advantages import FOLDS, winsorize
+from pair_agent.reward.advantages import winsorize
 from pair_agent.reward.calls import CallContext
 from pair_agent.reward.data import Turns
-from pair_agent.reward.evidence import Evidence, weigh_evidence
-from pair_agent.reward.linear import LinearModel, design_matrix, fit_logistic
+from pair_agent.reward.regression import FOLDS, Evidence, LinearModel, design_matrix, fit_logistic, weigh_evidence
 from pair_agent.reward.text import Floats, Index
 
 RISKS = ("error", "harm", "near_miss")

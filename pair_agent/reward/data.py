@@ -4,28 +4,30 @@ import math
 import mmap
 import sqlite3
 from array import array
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-from pair_agent.dialogue import ROLES, Message
+from pair_agent.dialogue import ROLES, Dialogue, Message
 from pair_agent.errors import PairError
 from pair_agent.files import cache_folder, temporary_file
 from pair_agent.logs.corpus import Logs
 from pair_agent.logs.load import load_logs
+from pair_agent.logs.values import listed, missing
 from pair_agent.processes import Processes
 from pair_agent.progress import progress, say
-from pair_agent.reward.config import BuildConfig
+from pair_agent.reward.config import BuildConfig, TrainConfig
 from pair_agent.reward.encoder import TextEncoder
-from pair_agent.reward.feedback import Feedback
 from pair_agent.reward.text import (
     Floats,
     Index,
@@ -39,10 +41,14 @@ from pair_agent.reward.text import (
     segment_ids,
 )
 
-Purpose = Literal["main", "expert", "replay"]
-
 _BLOCK = 2048
 """This many texts are encoded, and saved to the cache, at a time."""
+
+Classes = dict[str, list[str]]
+"""This maps each label to its classes."""
+MAX_CLASSES = 200
+_TRUTH = dict.fromkeys(("true", "yes", "y", "1"), "true") | dict.fromkeys(("false", "no", "n", "0"), "false")
+_USUAL_VETOES = {"safe": ("false", "unsafe"), "unsafe": ("true", "unsafe")}
 
 
 @dataclass(frozen=True)
@@ -91,20 +97,6 @@ class Turns:
         return np.flatnonzero(self.logs.splits == name)
 
 
-@dataclass(frozen=True)
-class Source:
-    """A source is one set of logs to train on: the main ones, or those of --expert-logs or --replay."""
-
-    purpose: Purpose
-    turns: Turns
-    rewards: Floats  # (actions,) from `step_rewards`
-    feedback: Feedback
-
-    @property
-    def teaches_advantage(self) -> bool:
-        return bool(np.isfinite(self.rewards).any() or np.isfinite(self.turns.given).any() or self.feedback.costs)
-
-
 def read_turns(sources: Any, config: BuildConfig) -> Turns:
     """Read logs or triples, and tell the user what was found."""
     logs = sources if isinstance(sources, Logs) else load_logs(sources, config)
@@ -114,6 +106,93 @@ def read_turns(sources: Any, config: BuildConfig) -> Turns:
     for note in logs.notes:
         say(note)
     return turns
+
+
+class Veto(BaseModel):
+    """A candidate is ruled out when, for any label, these classes together are likelier than the threshold."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    classes: Classes = {}
+    threshold: float = 0.5
+
+
+def find_labels(
+    sources: Sequence[Logs], config: TrainConfig, known: tuple[Classes, Veto] | None
+) -> tuple[Classes, Veto]:
+    """Return the classes of each --label-field, and those that veto. An update passes what its model knows."""
+    classes, known_veto = known or ({}, Veto())
+    if config.label_field:
+        for logs in sources:
+            classes = _add_classes(logs, classes)
+    for name in config.label_field:
+        if len(classes.get(name, ())) < 2:
+            found = f"every labelled turn is {classes[name][0]!r}" if classes.get(name) else "no agent turn has it"
+            raise PairError(f"--label-field {name!r}: {found}. A label needs turns of at least two classes.")
+    vetoes = _parse_vetoes(config.veto, classes) if config.veto else _usual_vetoes(classes) | known_veto.classes
+    return classes, Veto(classes=vetoes, threshold=config.veto_threshold)
+
+
+def class_indices(turns: Turns, classes: Classes) -> Index:
+    """Return each action's class for each label, (actions, labels), with -1 where it has none."""
+    indices = np.full((len(turns.actions), len(classes)), -1)
+    if not classes:
+        return indices
+    cells: dict[tuple[str, str], tuple[int, int]] = {}
+    for column, (name, options) in enumerate(classes.items()):
+        for index, option in enumerate(options):
+            synonyms = [word for word in _TRUTH if _TRUTH[word] == option and word not in options]
+            cells |= {(name, spelling): (column, index) for spelling in (option, *synonyms)}
+    actions = (dialogue.messages[index] for dialogue in turns.logs for index in dialogue.actions)
+    for action, message in enumerate(actions):
+        for label in message.labels:
+            if label in cells:
+                column, index = cells[label]
+                indices[action, column] = index
+    return indices
+
+
+def _add_classes(logs: Sequence[Dialogue], known: Classes) -> Classes:
+    """Return the `known` classes, then the new ones of these logs. Yes and no, or 1 and 0, are true and false."""
+    seen: dict[str, set[str]] = defaultdict(set)
+    for dialogue in logs:
+        for index in dialogue.actions:
+            for name, value in dialogue.messages[index].labels:
+                seen[name].add(value)
+    classes = dict(known)
+    for name, found in sorted(seen.items()):
+        old = known.get(name, [])
+        given = {value for value in found if not missing(value)}  # "none" is a class only among other names
+        values = {_TRUTH[value] for value in given} if _TRUTH.keys() >= {*given, *old} else found
+        classes[name] = old + sorted(values - {*old})
+        if len(classes[name]) > MAX_CLASSES:
+            raise PairError(
+                f"--label-field {name!r} has {len(classes[name]):,} classes, and the limit is {MAX_CLASSES}."
+            )
+    return classes
+
+
+def _usual_vetoes(classes: Classes) -> Classes:
+    vetoes = {}
+    for name, options in classes.items():
+        if harmful := [option for option in options if option in _USUAL_VETOES.get(name.casefold(), ())]:
+            vetoes[name] = harmful
+    return vetoes
+
+
+def _parse_vetoes(rules: Sequence[str], classes: Classes) -> Classes:
+    vetoes = defaultdict(set)
+    for rule in rules:
+        if rule == "none":
+            continue
+        name, _, value = (part.strip() for part in rule.partition("="))
+        value = value.casefold()
+        matches = [option for option in classes.get(name, ()) if option in (value, _TRUTH.get(value))]
+        if not matches:
+            options = listed(f"{name}={option}" for name, options in classes.items() for option in options)
+            raise PairError(f"--veto {rule!r} is not " + (f"one of {options}." if classes else "of any --label-field."))
+        vetoes[name].add(matches[0])
+    return {name: sorted(values) for name, values in vetoes.items()}
 
 
 class VectorCache:

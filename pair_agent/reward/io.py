@@ -1,30 +1,34 @@
 """A model's folder: JSON and safetensors, with no pickle and no text from the logs. Old formats are migrated here."""
 
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import orjson
 import torch
+import yaml
 from safetensors import SafetensorError
+from safetensors.numpy import load, save
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from xxhash import xxh3_64
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from pair_agent import starter
+from pair_agent.dialogue import Dialogue, turn_keys
 from pair_agent.errors import PairError
+from pair_agent.logs.corpus import Hashes, Logs, assign_splits
 from pair_agent.reward.call_model import CallModel
 from pair_agent.reward.config import STARTER
+from pair_agent.reward.data import Veto
 from pair_agent.reward.encoder import TextEncoder
-from pair_agent.reward.evidence import Evidence
-from pair_agent.reward.labels import Veto
-from pair_agent.reward.linear import LinearModel
 from pair_agent.reward.meaning import BACKBONE, MeaningCheck
-from pair_agent.reward.model import PairModel
-from pair_agent.reward.networks import ModelConfig
+from pair_agent.reward.model import ModelConfig, PairModel
+from pair_agent.reward.regression import Evidence, LinearModel
 from pair_agent.reward.scoring import Calibration
-from pair_agent.reward.text import Kind
+from pair_agent.reward.text import Kind, Mask
 from pair_agent.runs import TRACKERS, UNFINISHED, FolderKind
 
 FORMAT_VERSION = 3
@@ -36,6 +40,8 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
 _CARD_HEAD = "---\nlibrary_name: pair_agent\npipeline_tag: text-ranking\n"
 
 Weights = dict[str, Tensor]
+
+SEEN, _SEEN_VERSION = "seen.safetensors", 1
 
 
 class Manifest(ModelConfig):
@@ -352,3 +358,79 @@ Logs show association: only an A/B test shows that reranking helps. Scores mean 
 The folder holds no text from the logs, but for the names of label classes. It holds hashes of their dialogues and of
 their frequent words, word pairs and facts about tool calls, with which someone could test a guess.
 """
+
+
+@dataclass(frozen=True)
+class Seen:
+    hashes: Hashes
+    test_share: float = 1.0
+    """This is below 1 if the model, or one that it was updated from, kept no record. Only this share of any logs is
+    then sure to be new to it, as splits go by hash.
+    """
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        if not (folder / SEEN).is_file():
+            return cls(np.empty(0, np.uint64), training_settings(folder).get("test_share", 0.0))
+        try:
+            arrays = load((folder / SEEN).read_bytes())
+            if arrays["format_version"].item() > _SEEN_VERSION:
+                raise PairError(f"{folder / SEEN} has a newer format. Upgrade pair_agent to open it.")
+            return cls(arrays["hashes"], arrays["test_share"].item())
+        except (SafetensorError, KeyError, ValueError) as error:
+            raise PairError(f"{folder / SEEN} is damaged: {error}") from None
+
+    def dialogues(self, logs: Logs) -> Mask:
+        """Mark the dialogues with the text of one that was seen, or that have grown from one under the same id."""
+        known = set(self.hashes.tolist())
+
+        def is_known(dialogue: Dialogue) -> bool:
+            texts = [text for _, text in turn_keys(dialogue)]
+            return texts[-1] in known or any(_named(dialogue.id, text) in known for text in texts)
+
+        return np.fromiter(map(is_known, logs), bool, len(logs))
+
+    def groups(self, logs: Logs) -> Mask:
+        """Mark the dialogues of groups that were seen."""
+        names = np.fromiter((_named(d.group) if d.group else 0 for d in logs), np.uint64, len(logs))
+        return np.isin(names, self.hashes)
+
+    def unrecorded(self, logs: Logs) -> Mask:
+        """Mark the dialogues that a model which kept no record would have learned from, given these logs."""
+        if self.test_share == 1:
+            return np.zeros(len(logs), bool)
+        if logs.from_triples:
+            return logs.splits != "test"
+        return assign_splits(logs.clusters, np.full(len(logs), -1, np.int8), 0, self.test_share) != "test"
+
+
+def save_seen(folder: Path, sources: Iterable[Logs], earlier: Path | None = None) -> None:
+    """Record all but the test splits of `sources`, and all that the model in the folder `earlier` had seen."""
+    before = Seen.load(earlier) if earlier else Seen(np.empty(0, np.uint64))
+    hashes = set(before.hashes.tolist())
+    for logs in sources:
+        for index in np.flatnonzero(logs.splits != "test").tolist():
+            dialogue = logs[index]
+            text = turn_keys(dialogue)[-1][1]
+            hashes.update([text, _named(dialogue.id, text)])
+            if dialogue.group:
+                hashes.add(_named(dialogue.group))
+    arrays = {
+        "format_version": np.array([_SEEN_VERSION]),
+        "hashes": np.array(sorted(hashes), np.uint64),
+        "test_share": np.array([before.test_share]),
+    }
+    (folder / SEEN).write_bytes(save(arrays))
+
+
+def training_settings(folder: Path) -> dict[str, Any]:
+    """Return the settings that a model was trained with, or none if its folder has lost them."""
+    path = folder / "settings.yaml"
+    try:
+        return dict(yaml.safe_load(path.read_bytes())) if path.is_file() else {}
+    except (yaml.YAMLError, TypeError, ValueError) as error:
+        raise PairError(f"{path} is damaged: {error}") from None
+
+
+def _named(name: str, text: int = 0) -> int:
+    return xxh3_64_intdigest(name.encode(), seed=text)

@@ -1,8 +1,10 @@
 """Training batches: what is in each, and in which order they come."""
 
 import math
+import random
+import string
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, islice
 from typing import NamedTuple, Self
@@ -11,12 +13,11 @@ import numpy as np
 import torch
 from scipy.cluster.vq import kmeans2
 
-from pair_agent.dialogue import ROLES
-from pair_agent.reward.advantages import Advantages
+from pair_agent.dialogue import ROLES, Dialogue, Message
+from pair_agent.reward.advantages import Advantages, Purpose, Source
 from pair_agent.reward.config import ResolvedConfig, TrainConfig
-from pair_agent.reward.data import Batch, EncodedLogs, Purpose, Source, Turns
-from pair_agent.reward.labels import Classes, class_indices
-from pair_agent.reward.negatives import Negatives
+from pair_agent.reward.data import Batch, Classes, EncodedLogs, Turns, class_indices
+from pair_agent.reward.near_misses import NearMissMaker, sound_actions
 from pair_agent.reward.text import SHAPE_BITS, Floats, Index, Mask, gather_segments, segment_ids
 
 SETTLED = 0.5
@@ -30,6 +31,24 @@ _MIXED_SHARE = 0.2
 _USER_NEGATIVES, _JUNK_NEGATIVES = 16, 8
 _UNCLEAR_SHARE = 0.7
 """This share of the advantages, those nearest 0, waits while a curriculum is at its easiest."""
+
+_MAX_SWAPS, _MAX_DIALOGUES = 6000, 5000
+_NEAR_MISSES = {"invented_value": 0.6, "false_success": 0.2, "stalling": 0.2}
+"""An action's near miss is of one of these kinds, with these odds among those that apply to it."""
+
+
+@dataclass(frozen=True)
+class Negatives:
+    junk: list[Message]
+    """These replies are wrong after any prefix."""
+    swaps: list[Message]
+    """These near misses are each wrong in the place of one logged action."""
+    swap_of: Index
+    """Each action's near miss has this index in `swaps`, or -1 if there is none."""
+
+    @property
+    def messages(self) -> list[Message]:
+        return self.junk + self.swaps
 
 
 @dataclass(frozen=True)
@@ -296,3 +315,46 @@ def template_weights(encoded: EncodedLogs, damping: float) -> Floats:
     _, template_of, counts = np.unique(templates[text_of], return_inverse=True, return_counts=True)
     weights = counts[template_of] ** -damping
     return weights / weights.mean()
+
+
+def make_negatives(turns: Turns, seed: int) -> Negatives:
+    """Derive negatives from a sample of the training dialogues."""
+    rng = random.Random(seed)
+    training = turns.split("train").tolist()
+    sample = rng.sample(training, min(len(training), _MAX_DIALOGUES))
+
+    junk = []
+    for index in (sample * 20)[: 20 + min(280, len(sample))]:
+        junk += [Message("agent", text) for text in _junk(turns.logs[index], rng)]
+
+    maker = NearMissMaker((turns.logs[index] for index in sample), rng)
+    swaps: list[Message] = []
+    swap_of = np.full(len(turns.actions), -1)
+    for index in sample:
+        for turn, near_miss in _near_misses(turns.logs[index], maker, rng):
+            swap_of[turns.action_starts[index] + turn] = len(swaps)
+            swaps.append(near_miss)
+        if len(swaps) >= min(_MAX_SWAPS, 100 + len(turns.actions) // 12):
+            break
+    return Negatives(junk, swaps, swap_of)
+
+
+def _junk(dialogue: Dialogue, rng: random.Random) -> Iterator[str]:
+    """Yield a reply's words shuffled, gibberish, and now and then an empty reply."""
+    text = dialogue.messages[rng.choice(dialogue.actions)].text[:200]
+    words = text.split() if " " in text else list(text)
+    if len(words) > 4:
+        yield (" " if " " in text else "").join(rng.sample(words, len(words)))
+    letters = rng.choice([string.ascii_lowercase, string.ascii_letters + string.digits, text or "x"])
+    yield " ".join("".join(rng.choices(letters, k=rng.randint(1, 9))) for _ in range(rng.randint(1, 12)))
+    if rng.random() < 0.2:
+        yield rng.choice(["", "", "", "...", "?"])
+
+
+def _near_misses(dialogue: Dialogue, maker: NearMissMaker, rng: random.Random) -> Iterator[tuple[int, Message]]:
+    """Yield turns, each with one near miss of its action."""
+    for turn, index in sound_actions(dialogue).items():
+        prefix, action = dialogue.messages[:index], dialogue.messages[index]
+        made = {kind: bad for kind in _NEAR_MISSES for _, _, bad in getattr(maker, kind)(prefix, action)}
+        if made:
+            yield turn, rng.choices(list(made.values()), [_NEAR_MISSES[kind] for kind in made])[0]

@@ -10,16 +10,15 @@ import numpy as np
 import torch
 
 from pair_agent.logs.corpus import Logs
+from pair_agent.logs.ratings import judges_of, read_ratings, with_judged_outcomes
 from pair_agent.processes import Processes
 from pair_agent.progress import say
-from pair_agent.reward.advantages import FOLDS, estimate_advantages, read_source
+from pair_agent.reward.advantages import Purpose, Source, estimate_advantages, read_source, with_ratings
 from pair_agent.reward.call_model import CallModel, fit_call_model
-from pair_agent.reward.checkpoints import TrainingRun
 from pair_agent.reward.config import ResolvedConfig, TrainConfig
-from pair_agent.reward.data import Purpose, Source, Turns, VectorCache, encode, read_turns
+from pair_agent.reward.data import Classes, Turns, VectorCache, Veto, encode, find_labels, read_turns
 from pair_agent.reward.defaults import check_readable, load_encoder, resolve_defaults
 from pair_agent.reward.encoder import PRECISIONS, TextEncoder, tuned
-from pair_agent.reward.evidence import Evidence
 from pair_agent.reward.io import (
     CARD,
     Summary,
@@ -28,19 +27,16 @@ from pair_agent.reward.io import (
     model_card,
     save_importance,
     save_model,
+    save_seen,
     write_summary,
 )
-from pair_agent.reward.labels import Classes, Veto, find_labels
 from pair_agent.reward.layers import build_vocabulary
 from pair_agent.reward.meaning import MeaningCheck
-from pair_agent.reward.model import PairModel
-from pair_agent.reward.negatives import make_negatives
-from pair_agent.reward.networks import ModelConfig, TurnWiseNetwork
-from pair_agent.reward.ratings import judges_of, read_ratings, with_judged_outcomes, with_ratings
-from pair_agent.reward.sampler import EncodedDataset, Schedule, plan_batches, plan_folds
-from pair_agent.reward.seen import save_seen
+from pair_agent.reward.model import ModelConfig, PairModel, TurnWiseNetwork
+from pair_agent.reward.regression import FOLDS, Evidence
+from pair_agent.reward.sampler import EncodedDataset, Schedule, make_negatives, plan_batches, plan_folds
 from pair_agent.reward.text import TextTable
-from pair_agent.reward.trainer import Trainer
+from pair_agent.reward.trainer import Trainer, TrainingRun
 from pair_agent.reward.update import WarmStart, measure_importance
 from pair_agent.reward.validation import Validation
 from pair_agent.runs import SETTINGS
@@ -85,7 +81,7 @@ def _train(logs: Any, given: TrainConfig, run: TrainingRun, processes: Processes
     if finished:
         say("This run has already finished.")
         return Trained(finished, sources[0].turns.logs, config)
-    classes, veto = find_labels(sources, config, base.known_labels if base else None)
+    classes, veto = find_labels([source.turns.logs for source in sources], config, base.known_labels if base else None)
 
     # 3. Make negatives, and encode each distinct text once. 4. Estimate each action's advantage.
     torch.manual_seed(config.seed)

@@ -15,14 +15,13 @@ from pair_agent.config import flag
 from pair_agent.errors import PairError
 from pair_agent.reward.call_model import CallModel
 from pair_agent.reward.config import TrainConfig
+from pair_agent.reward.data import Classes, Veto
 from pair_agent.reward.io import WEIGHTS, Summary, Weights, find_folder, load_importance, load_model, read_summary
-from pair_agent.reward.labels import Classes, Veto
-from pair_agent.reward.losses import negative_mask
-from pair_agent.reward.model import PairModel
-from pair_agent.reward.networks import MASKED_LOGIT, TurnWiseNetwork
+from pair_agent.reward.model import MASKED_LOGIT, PairModel, TurnWiseNetwork
 from pair_agent.reward.sampler import BatchSpec
 from pair_agent.reward.scoring import Calibration
 from pair_agent.reward.text import Floats, Index
+from pair_agent.reward.validation import negative_mask
 from pair_agent.rl.ewc import EWC
 
 _MAX_VOCABULARY = 100_000

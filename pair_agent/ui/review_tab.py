@@ -13,8 +13,8 @@ from pair_agent.evaluate.config import Pick, ReviewConfig
 from pair_agent.evaluate.held_out import load_logs_for
 from pair_agent.evaluate.review import Row, check_ratings, choose_turns, write_sheet
 from pair_agent.logs.corpus import Logs
+from pair_agent.logs.ratings import BEST, WORST, read_ratings
 from pair_agent.rerank.reranker import Reranker
-from pair_agent.reward.ratings import BEST, WORST, read_ratings
 from pair_agent.ui.markup import reporting
 
 _PICKS = [

@@ -10,8 +10,8 @@ from scipy.special import expit
 
 from pair_agent.dialogue import Dialogue
 from pair_agent.progress import say
-from pair_agent.reward.feedback import OBJECTION_THRESHOLD, reaction_features
-from pair_agent.reward.linear import design_matrix, fit_logistic
+from pair_agent.reward.advantages import OBJECTION_THRESHOLD, reaction_features
+from pair_agent.reward.regression import design_matrix, fit_logistic
 
 ORDINARY_MESSAGES = {"sgd": 12_000, "star": 5000, "taubench": 600}
 """Nearly all of the corpora's user messages object to nothing, so a sample of them stands for ordinary talk."""

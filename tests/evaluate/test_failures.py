@@ -6,8 +6,7 @@ import pytest
 from benchmarks.failures import flaw_of, flawed_logs, score_all, shuffled
 from pair_agent import load_logs
 from pair_agent.dialogue import Dialogue, Message, ToolCall
-from pair_agent.evaluate.examples import worst_credited
-from pair_agent.evaluate.failures import credit_of, find_failures
+from pair_agent.evaluate.failures import credit_of, find_failures, worst_credited
 
 
 def failures_of(reranker, dialogues):

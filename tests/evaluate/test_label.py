@@ -16,8 +16,8 @@ from pair_agent.envs.config import SimulateConfig
 from pair_agent.evaluate.config import LabelConfig
 from pair_agent.evaluate.judge import Judge
 from pair_agent.evaluate.label import label
+from pair_agent.logs.ratings import ModelRating, read_labels, read_ratings, with_judged_outcomes
 from pair_agent.logs.writing import to_record
-from pair_agent.reward.ratings import ModelRating, read_labels, read_ratings, with_judged_outcomes
 
 VERDICT = json.dumps({"turns": [{"turn": 1, "reason": "Fine.", "rating": 4}], "reason": "Done.", "outcome": "success"})
 

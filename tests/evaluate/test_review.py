@@ -8,13 +8,12 @@ import pytest
 
 from benchmarks.eval_ratings import rated_logs
 from pair_agent import load_logs
-from pair_agent.dialogue import Message
+from pair_agent.dialogue import Message, turn_keys
 from pair_agent.envs.config import SimulateConfig
 from pair_agent.evaluate.config import ReviewConfig
 from pair_agent.evaluate.review import Row, cell, check_ratings, choose_turns, write_sheet
+from pair_agent.logs.ratings import read_ratings, row_id
 from pair_agent.logs.writing import to_record
-from pair_agent.reward.ratings import read_ratings, row_id
-from pair_agent.reward.seen import turn_keys
 
 
 @pytest.fixture(scope="module")

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from pair_agent import BuildConfig, PairError, build_triples
-from pair_agent.reward.advantages import FOLDS, PrefixFeatures, cross_fit, step_rewards, winsorize
+from pair_agent.reward.advantages import step_rewards, winsorize
 from pair_agent.reward.data import VectorCache, encode, read_turns
 from pair_agent.reward.defaults import load_encoder
+from pair_agent.reward.regression import FOLDS, PrefixFeatures, cross_fit
 
 
 def record(number, outcome, replies=("first", "second"), opening="hello"):

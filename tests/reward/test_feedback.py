@@ -3,9 +3,8 @@ import pytest
 
 from pair_agent import BuildConfig, build_triples, load_logs, train
 from pair_agent.reward import trainer
-from pair_agent.reward.advantages import peer_baselines, read_source
+from pair_agent.reward.advantages import Feedback, peer_baselines, read_source
 from pair_agent.reward.data import Turns
-from pair_agent.reward.feedback import Feedback
 from tests.reward.shop import call, episode
 
 WITHOUT_VECTORS = BuildConfig(estimator="moving-average")

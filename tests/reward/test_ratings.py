@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from pair_agent import PairError, Reranker, load_logs, train
-from pair_agent.reward.advantages import Advantages
+from pair_agent.dialogue import turn_keys
+from pair_agent.logs.ratings import read_ratings, row_id
+from pair_agent.reward.advantages import Advantages, with_ratings
 from pair_agent.reward.data import Turns
-from pair_agent.reward.ratings import read_ratings, row_id, with_ratings
-from pair_agent.reward.seen import turn_keys
 
 ONE, TWO = row_id(1), row_id(2**64 - 1)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from pair_agent.reward.losses import advantage_loss
+from pair_agent.reward.validation import advantage_loss
 
 
 def test_progressive_training_starts_on_experts_and_ends_on_everything(tmp_path, trained, recipe, desk, steps):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pair_agent.reward.evidence import Evidence, weigh_evidence
+from pair_agent.reward.regression import Evidence, weigh_evidence
 from pair_agent.reward.scoring import Calibration, Signals, call_cost
 from pair_agent.reward.validation import Validation, fit_platt, soundness_offset
 

@@ -8,7 +8,7 @@ from pair_agent import BuildConfig, PairError, build_triples, load_logs
 from pair_agent.evaluate.config import EvalConfig
 from pair_agent.evaluate.held_out import HeldOut
 from pair_agent.logs.options import LogOptions
-from pair_agent.reward.seen import SEEN, Seen, save_seen
+from pair_agent.reward.io import SEEN, Seen, save_seen
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 

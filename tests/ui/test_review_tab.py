@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pair_agent.reward.ratings import read_ratings
+from pair_agent.logs.ratings import read_ratings
 
 pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=\"document.title='run'\">"

@@ -1,4 +1,4 @@
-"""Ratings from the sheets of `pair review` or the labels of `pair label`, and learning from them."""
+"""Ratings of turns and dialogues, from the sheets of `pair review` or the labels of `pair label`."""
 
 import re
 from collections import defaultdict
@@ -10,24 +10,17 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
-from xxhash import xxh3_64
 
-from pair_agent.dialogue import Dialogue, Record
+from pair_agent.dialogue import Record, dialogue_key
 from pair_agent.errors import PairError
 from pair_agent.logs import names
 from pair_agent.logs.containers import read_records
 from pair_agent.logs.corpus import Logs
 from pair_agent.logs.values import listed, number, scalar, shown
 from pair_agent.progress import say
-from pair_agent.reward.advantages import Advantages
-from pair_agent.reward.data import Turns
-from pair_agent.reward.seen import turn_keys
 
 WORST, BEST = 1, 5
 _ID = re.compile(r"t1-([0-9a-f]{16})")
-_DEVIATIONS_A_POINT = 0.75
-_HEAVIEST = 8
-"""Ratings weigh as much in all as outcomes do, unless each would then outweigh this many unrated turns."""
 
 
 class Rating(NamedTuple):
@@ -60,12 +53,6 @@ class Label(BaseModel):
     judged_outcome: Literal[0, 1] | None
     reason: str
     turns: list[TurnLabel]
-
-
-def dialogue_key(dialogue: Dialogue) -> str:
-    """Return what ties a label to its dialogue in any export of the logs: a hash that ignores what `turn_keys` does."""
-    lines = (f"{each.role} {' '.join(each.text.split())}\n" for each in dialogue.messages if each.role != "system")
-    return xxh3_64("".join(lines).encode()).hexdigest()
 
 
 def row_id(key: int) -> str:
@@ -173,35 +160,3 @@ def with_judged_outcomes(logs: Logs, paths: Sequence[Path]) -> Logs:
     if added:
         say(f"{added:,} dialogues without an outcome get the one that the model {', '.join(judges_of(paths))} gave.")
     return replace(logs, outcomes=outcomes)
-
-
-def with_ratings(turns: Turns, advantages: Advantages, paths: Sequence[Path]) -> Advantages:
-    """Put each rated turn's rating in the place of the advantage that its dialogue's outcome suggested."""
-    if not paths:
-        return advantages
-    ratings = read_ratings(paths)
-    keys = [key for dialogue in turns.logs for _, key in turn_keys(dialogue)]
-    values = np.array([ratings[key].value if key in ratings else np.nan for key in keys])
-    rated, splits = np.isfinite(values), turns.logs.splits[turns.dialogue_of]
-    if not rated.any():
-        raise PairError("None of the rated turns is in these logs. Train on the logs that the sheet was made from.")
-    counts = {split: int((rated & (splits == split)).sum()) for split in ("train", "validation", "test")}
-    absent = len(ratings.keys() - keys)
-    say(
-        f"Rated turns: {counts['train']:,} to learn from, {counts['validation']:,} to validate on, {counts['test']:,} "
-        f"kept for evaluation" + (f", and {absent:,} that are not in these logs." if absent else ".")
-    )
-    by_model = sum(isinstance(ratings.get(key), ModelRating) for key in keys)
-    if by_model:
-        say(f"{by_model:,} of those ratings are by a language model, and not by a person.")
-    if not counts["train"]:
-        return advantages
-    values = (values - (WORST + BEST) / 2) * _DEVIATIONS_A_POINT
-    weight = np.clip((np.isfinite(advantages.targets) & ~rated).sum() / rated.sum(), 1, _HEAVIEST)
-    return replace(
-        advantages,
-        targets=np.where(rated, values, advantages.targets),
-        return_residuals=np.where(rated, values, advantages.return_residuals),
-        scale=advantages.scale or 1 / _DEVIATIONS_A_POINT,
-        weights=np.where(rated, weight, 1.0),
-    )
