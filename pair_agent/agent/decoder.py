@@ -110,14 +110,14 @@ def add_replies(
 
 
 @torch.no_grad()
-def read_past(model: Any, transcript: Transcript) -> Tensor | None:
-    """Read a transcript, and return the `past` for others that begin with it. It is None if the model keeps none."""
-    if not transcript.ids or any(type(layer) is not DynamicLayer for layer in DynamicCache(config=model.config).layers):
-        return None
-    if transcript.past is not None and len(transcript.past) == len(transcript.ids):
-        return transcript.past
-    ids, mask, cache = _batch([transcript], model.device)
-    return _pasts(_forward(model, ids, mask, cache)[1], mask, [0])[0]
+def read_ahead(model: Any, transcripts: Sequence[Transcript]) -> None:
+    """Read transcripts into their `past`, for others that begin with them. It stays None if the model keeps none."""
+    unread = [each for each in transcripts if len(each.ids) > (0 if each.past is None else len(each.past))]
+    if unread and all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers):
+        ids, mask, cache = _batch(unread, model.device)
+        pasts = _pasts(_forward(model, ids, mask, cache)[1], mask, list(range(len(unread))))
+        for transcript, past in zip(unread, pasts, strict=True):
+            transcript.past = past
 
 
 def _forward(model: Any, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
@@ -170,12 +170,13 @@ def _batch(transcripts: Sequence[Transcript], device: torch.device) -> tuple[Ten
     def mask_of(rows: list[Tensor]) -> Tensor:
         return padded([torch.ones(len(row), dtype=torch.long) for row in rows])
 
-    pasts = [row.past for row in transcripts if row.past is not None]
+    known = [row.past for row in transcripts if row.past is not None and len(row.past)]
     unread = [torch.tensor(row.ids[0 if row.past is None else len(row.past) :]) for row in transcripts]
+    if not known:
+        return padded(unread), mask_of(unread), None
+    pasts = [known[0][:0] if row.past is None else row.past for row in transcripts]
     for row in transcripts:
         row.past = None
-    if not pasts:
-        return padded(unread), mask_of(unread), None
     tensors = padded(pasts).permute(2, 0, 3, 1, 4)
     cache = DynamicCache(zip(tensors[0::2], tensors[1::2], strict=True))
     return padded(unread), torch.cat([mask_of(pasts), mask_of(unread)], 1), cache

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers.utils import find_adapter_config_file, has_file
 
@@ -14,7 +15,8 @@ def load_language_model(
 ) -> tuple[Any, Any]:
     """Load a model and its tokenizer, by Hub name or folder. `model` may itself be an adapter, which names its base.
 
-    An adapter is merged in, unless `keep_adapter` leaves it apart and trainable.
+    An adapter is merged in, unless `keep_adapter` leaves it apart and trainable. It also stays apart from weights in
+    half precision, whose rounding would swallow its small changes.
     """
     name, adapter = _resolved(model), adapter and _resolved(adapter)
     transformers.logging.disable_progress_bar()
@@ -30,8 +32,11 @@ def load_language_model(
         if adapter:
             if has_file(adapter, "generation_config.json"):
                 network.generation_config = transformers.GenerationConfig.from_pretrained(adapter)
-            network = PeftModel.from_pretrained(network, adapter, is_trainable=keep_adapter, torch_device="cpu")
-            network = network if keep_adapter else network.merge_and_unload().requires_grad_(True)
+            merge = not keep_adapter and network.dtype == torch.float32
+            network = PeftModel.from_pretrained(
+                network, adapter, is_trainable=keep_adapter, autocast_adapter_dtype=keep_adapter, torch_device="cpu"
+            )
+            network = network.merge_and_unload().requires_grad_(True) if merge else network
     except Exception as error:  # transformers, peft, the Hub client and safetensors each raise their own kinds
         raise PairError(f"Cannot load the language model {model}: {' '.join(str(error).split())[:300]}") from None
     if not tokenizer.chat_template:

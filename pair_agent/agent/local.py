@@ -2,29 +2,35 @@
 
 import random
 import threading
+import uuid
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property, partial
-from itertools import takewhile
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
 import torch
-from jinja2 import TemplateError
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
-from pair_agent.agent.decoder import Transcript, add_replies, read_past
+from pair_agent.agent.decoder import Transcript, add_replies, read_ahead
 from pair_agent.agent.generator import Draw, as_chat
 from pair_agent.agent.language_model import load_language_model
-from pair_agent.agent.templates import defuser, encode_within, for_template, read_reply
+from pair_agent.agent.templates import ChatTemplate, encode_within
 from pair_agent.config import Config
-from pair_agent.dialogue import Record
+from pair_agent.dialogue import Message
 from pair_agent.errors import PairError
+from pair_agent.logs.messages import parse_messages
+from pair_agent.logs.records import Record
 from pair_agent.processes import Processes
+from pair_agent.reward.encoder import has_fast_bf16
 
-_BATCH_ROWS, _BATCH_TOKENS = 64, 16_384
-"""The most samples that are drawn at once, and the most tokens in their prompts, whose keys and values take memory."""
+_BATCH_ROWS = 256
+"""This is the most samples that are drawn at once."""
+_CACHE_BYTES = 2 << 30
+"""A batch's keys and values may take this much memory, and so may those that `cache_prompt` keeps."""
 
 
 class Sampling(Config):
@@ -32,14 +38,33 @@ class Sampling(Config):
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: NonNegativeInt = 0
     max_tokens: PositiveInt = 256
+    """OpenAI's newer name for it, `max_completion_tokens`, works too."""
     seed: int | None = Field(default=None, ge=-1, lt=2**63)
     """A seed of -1 means a random one, as it does for llama.cpp."""
     stop: str | list[str] | None = None
     tools: list[Record] | None = None
+    logprobs: bool = False
+    """Give each sampled token's log-probability, after the temperature, top-k and top-p."""
+    cache_prompt: bool = False
+    """Keep the prompts' keys and values for the next call. Rounding then lets samples depend on the earlier call."""
+    chat_template_kwargs: Record = Field(default_factory=dict)
+    """These are the template's own options, as vLLM takes them. `enable_thinking` may also be given by itself."""
 
     @property
     def stops(self) -> list[str]:
         return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or []))
+
+
+def _merged(defaults: Record, options: Record) -> Record:
+    """Lay a call's options over the generator's. Those that have two spellings take the name in `Sampling`."""
+    merged = defaults | options
+    if (limit := merged.pop("max_completion_tokens", None)) is not None:
+        merged["max_tokens"] = limit
+    for_template = defaults.get("chat_template_kwargs", {}) | (options.get("chat_template_kwargs") or {})
+    for name in ("enable_thinking", "reasoning_effort"):
+        if (value := merged.pop(name, None)) is not None:
+            for_template[name] = value
+    return merged | {"chat_template_kwargs": for_template}
 
 
 class LocalGenerator:
@@ -58,19 +83,24 @@ class LocalGenerator:
         **options: Any,
     ) -> None:
         self.name = str(model)
-        self._preamble = as_chat(preamble) if preamble else []
+        self._preamble = parse_messages(as_chat(preamble)) if preamble else []
+        options = _merged({}, options)
         seed = Sampling(**options).seed
         self._seeds = random.Random(None if seed == -1 else seed)
         self.options: Record = options | {"seed": None}
         self._lock = threading.Lock()
 
         place = Processes.single(device).device
-        self.model, self.tokenizer = load_language_model(model, adapter, "float32" if place.type == "cpu" else "auto")
+        dtype = "auto" if place.type != "cpu" or has_fast_bf16(place) else "float32"
+        self.model, self.tokenizer = load_language_model(model, adapter, dtype)
         self.model.to(place).eval()
-        self._defused = defuser(self.tokenizer)
-        ends = self.model.generation_config.eos_token_id
-        self._ends = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id}
-        self._context: int = getattr(self.model.config.get_text_config(), "max_position_embeddings", 1 << 30)
+        self.template = ChatTemplate(self.tokenizer)
+        self._ends = self.template.stops(self.model)
+        shape = self.model.config.get_text_config()
+        self._context: int = getattr(shape, "max_position_embeddings", 1 << 30)
+        self._cache_tokens = _CACHE_BYTES // (_cached_numbers(shape) * self.model.dtype.itemsize)
+        self._cached: list[Transcript] = []
+        """These are the last call's prompts, in the order of their tokens."""
 
     def generate(self, messages: Sequence[Any], n: int = 1, **options: Any) -> Draw:
         return self.generate_many([messages], n, **options)[0]
@@ -79,7 +109,7 @@ class LocalGenerator:
         """Do as `generate` does on each conversation, but in batches."""
         if n < 1:
             raise PairError(f"n must be at least 1, not {n}.")
-        sampling = Sampling(**self.options | options)
+        sampling = Sampling(**_merged(self.options, options))
         n = n if sampling.temperature else 1
         draws = {}
         with self._lock:
@@ -87,51 +117,62 @@ class LocalGenerator:
             generator = torch.Generator(self.model.device).manual_seed(seed)
             prompts = [self._prompt(messages, sampling) for messages in conversations]
             waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+            cached: list[Transcript] = []
             while waiting:
-                size = max(1, min(_BATCH_ROWS, _BATCH_TOKENS // len(prompts[waiting[0]])) // n)
+                size = max(1, min(_BATCH_ROWS, self._cache_tokens // len(prompts[waiting[0]])) // n)
                 batch, waiting = waiting[:size], waiting[size:]
-                replies = self._sample([prompts[index] for index in batch], n, sampling, generator)
+                starts = self._read_starts([prompts[index] for index in batch], sampling.cache_prompt)
+                if sampling.cache_prompt and sum(len(each.ids) for each in cached + starts) <= self._cache_tokens:
+                    cached += starts
+                rows = [Transcript([*prompts[at]], past=start.past) for at, start in zip(batch, starts, strict=True)]
+                replies = self._sample(rows, n, sampling, generator)
                 for place, index in enumerate(batch):
                     draws[index] = self._draw(prompts[index], replies[place * n : (place + 1) * n], sampling)
+            self._cached = sorted(cached, key=lambda each: each.ids)
         return [draws[index] for index in range(len(prompts))]
 
     def _prompt(self, messages: Sequence[Any], sampling: Sampling) -> list[int]:
         """Encode a conversation after the preamble, and leave room for the reply."""
 
-        def encode(chat: Sequence[Record]) -> list[int]:
-            try:
-                return self.tokenizer.apply_chat_template(
-                    [*self._preamble, *chat], tools=sampling.tools, add_generation_prompt=True, return_dict=False
-                )
-            except TemplateError as error:
-                raise PairError(f"The chat template of {self.name} refuses this conversation: {error}") from None
+        def encode(chat: Sequence[Message]) -> list[int]:
+            text = self.template.prompt([*self._preamble, *chat], sampling.tools, **sampling.chat_template_kwargs)
+            return self.template.encode(text)
 
-        chat = [for_template(message, self._defused) for message in as_chat(messages)]
         room = self._context - min(sampling.max_tokens, self._context // 4)
-        ids = encode_within(chat, [message["role"] for message in chat], encode, room)
+        ids = encode_within(parse_messages(as_chat(messages)), encode, room)
         if len(ids) > room:
             raise PairError(f"Even the newest exchange makes more than the {room:,} tokens that {self.name} takes.")
         return ids
 
-    def _sample(
-        self, prompts: list[list[int]], n: int, sampling: Sampling, generator: torch.Generator
-    ) -> list[list[int]]:
-        """Return the new tokens of each prompt's `n` samples. What all the prompts begin with is read once."""
-        preamble, shared = self._read_preamble, _common_start(prompts)
-        past = preamble.past if shared[: len(preamble.ids)] == preamble.ids else None
+    def _read_starts(self, prompts: list[list[int]], cache_prompt: bool) -> list[Transcript]:
+        """Return what is read of each prompt before sampling: what all begin with, or to cache it, all but a token."""
+        earlier = self._cached if cache_prompt else []
+        shared = _resumed(_common_start(prompts), [self._read_preamble, *earlier[:1]])
         if len(prompts) > 1:
-            past = read_past(self.model, Transcript(shared, past=past))
-        transcripts = add_replies(
+            read_ahead(self.model, [shared])
+        if not cache_prompt:
+            return [shared] * len(prompts)
+        starts = []
+        for prompt in prompts:
+            place = bisect_left(earlier, prompt, key=lambda each: each.ids)
+            starts.append(_resumed(prompt[:-1], [shared, *earlier[max(place - 1, 0) : place + 1]]))
+        read_ahead(self.model, starts)
+        return starts
+
+    def _sample(
+        self, prompts: list[Transcript], n: int, sampling: Sampling, generator: torch.Generator
+    ) -> list[Transcript]:
+        """Return `n` samples of each prompt."""
+        return add_replies(
             self.model,
-            [Transcript(list(prompt), past=past) for prompt in prompts],
-            min(sampling.max_tokens, self._context - max(map(len, prompts))),
+            prompts,
+            min(sampling.max_tokens, self._context - max(len(prompt.ids) for prompt in prompts)),
             partial(self._warp, sampling),
             lambda transcript: self._is_finished(sampling.stops, transcript.reply),
             generator,
             copies=n,
             keeps_past=False,
         )
-        return [transcript.reply for transcript in transcripts]
 
     def _warp(self, sampling: Sampling, logits: Tensor, rows: list[Transcript]) -> Tensor:
         """Apply the model's own repetition penalty, and then the temperature, top-k and top-p."""
@@ -158,25 +199,53 @@ class LocalGenerator:
         """Read the tokens with which every prompt begins."""
         if not self._preamble:
             return Transcript([])
-        ids = _common_start([self._prompt([{"role": "user", "content": text}], Sampling()) for text in "AB"])
-        return Transcript(ids, past=read_past(self.model, Transcript(ids)))
+        sampling = Sampling(**self.options)
+        ids = _common_start([self._prompt([{"role": "user", "content": text}], sampling) for text in "AB"])
+        preamble = Transcript(ids)
+        read_ahead(self.model, [preamble])
+        return preamble
 
-    def _draw(self, prompt: list[int], replies: list[list[int]], sampling: Sampling) -> Draw:
+    def _draw(self, prompt: list[int], samples: list[Transcript], sampling: Sampling) -> Draw:
         choices = []
-        for index, reply in enumerate(replies):
-            message = read_reply(self.tokenizer, prompt, reply, sampling.tools)
+        for index, sample in enumerate(samples):
+            reply = sample.reply
+            message = _assistant_message(self.template.read(prompt, reply, sampling.tools))
             reason = "stop" if self._is_finished(sampling.stops, reply) else "length"
             for stop in sampling.stops:
                 message["content"] = message["content"] and message["content"].partition(stop)[0]
             if "tool_calls" in message and reason == "stop":
                 reason = "tool_calls"
-            choices.append({"index": index, "message": message, "finish_reason": reason})
-        written = sum(map(len, replies))
+            choice = {"index": index, "message": message, "finish_reason": reason}
+            if sampling.logprobs:
+                drawn = zip(reply, sample.turns[-1].log_probs, strict=True)
+                tokens = [{"token": self.tokenizer.decode([token]), "logprob": value} for token, value in drawn]
+                choice["logprobs"] = {"content": tokens}
+            choices.append(choice)
+        written = sum(len(sample.reply) for sample in samples)
         usage = {"prompt_tokens": len(prompt), "completion_tokens": written, "total_tokens": len(prompt) + written}
         return Draw({"object": "chat.completion", "model": self.name, "choices": choices, "usage": usage})
 
 
+def _assistant_message(said: Message) -> Record:
+    if not said.tool_calls:
+        return {"role": "assistant", "content": said.content}
+    calls = [{"id": uuid.uuid4().hex[:9], "type": "function", "function": call._asdict()} for call in said.tool_calls]
+    return {"role": "assistant", "content": said.content or None, "tool_calls": calls}
+
+
 def _common_start(prompts: list[list[int]]) -> list[int]:
     """Return the tokens with which all prompts begin, less the last, so that each prompt keeps one of its own."""
-    columns = zip(*prompts, strict=False)
-    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)][:-1]
+    return list(commonprefix(prompts))[:-1]  # noqa: RUF071
+
+
+def _resumed(ids: list[int], known: Sequence[Transcript]) -> Transcript:
+    """Return a transcript of these tokens, with the longest part of a known past that they begin with."""
+    pasts = [each.past[: len(commonprefix([each.ids, ids]))] for each in known if each.past is not None]  # noqa: RUF071
+    return Transcript(ids, past=max(pasts, key=len, default=None))
+
+
+def _cached_numbers(shape: Any) -> int:
+    """Estimate from a model's config how many numbers the keys and values of one token are."""
+    heads = getattr(shape, "num_attention_heads", 1)
+    head_size = getattr(shape, "head_dim", None) or shape.hidden_size // heads
+    return 2 * shape.num_hidden_layers * (getattr(shape, "num_key_value_heads", None) or heads) * head_size

@@ -58,8 +58,11 @@ class _OneTurn:
         self.done = True
 
 
-def logged_prefixes(logs: Logs) -> Environment:
-    """Make an environment in which an episode is one reply to a logged prefix of that split, without an outcome."""
+def logged_prefixes(logs: Logs, tools: tuple[str, ...] = ()) -> Environment:
+    """Make an environment in which an episode is one reply to a logged prefix of that split, without an outcome.
+
+    `tools` are offered in the dialogues that list none.
+    """
     members = {split: np.flatnonzero(logs.splits == split) for split in SPLITS}
     if not len(members["validation"]) and not len(members["test"]):
         raise PairError("These logs have no held-out dialogue to check the policy on. Raise --validation-share.")
@@ -68,6 +71,6 @@ def logged_prefixes(logs: Logs) -> Environment:
         rng = random.Random(seed)
         pool = next(members[name] for name in (split, "validation", "test") if len(members[name]))
         dialogue = logs[pool[rng.randrange(len(pool))]]
-        return _OneTurn(list(dialogue.messages[: rng.choice(dialogue.actions)]), list(dialogue.tools))
+        return _OneTurn(list(dialogue.messages[: rng.choice(dialogue.actions)]), list(dialogue.tools or tools))
 
     return Environment("logged", make, judged=False)

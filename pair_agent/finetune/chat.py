@@ -4,109 +4,98 @@ A dialogue's tokens only ever grow: what was sampled is never decoded and tokeni
 rewrite earlier turns. Supervised training uses the same pieces, so it teaches the very format that PPO then samples.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
-from os.path import commonprefix
 from typing import Any
 
-import orjson
-from jinja2 import TemplateError
-
-from pair_agent.agent.templates import defuser, encode_within
-from pair_agent.dialogue import Dialogue, Message
-from pair_agent.errors import PairError
-from pair_agent.logs.writing import to_openai
+from pair_agent.agent.templates import (
+    ANSWER,
+    MARK,
+    MARKED_ARGUMENTS,
+    QUESTION,
+    ChatTemplate,
+    TemplateRefusal,
+    encode_within,
+)
+from pair_agent.agent.turns import arrange
+from pair_agent.dialogue import Dialogue, Message, ToolCall
 
 IGNORED = -100
 """This labels the tokens that are not learned."""
-_MARK = "PAIRREPLYMARK"
-_QUESTION, _ANSWER = Message("user", "?"), Message("agent", _MARK)
 
 
-class Chat:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
-        self._shows_calls = "tool_calls" in tokenizer.get_chat_template()
-        controls = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self._defused = defuser(tokenizer)
-        self._asking = self._render([_QUESTION])
-        self._closing = self._render([_QUESTION, _ANSWER], prompt=False).partition(_MARK)[2]
-        self.end_of_turn: int = next((i for i in self._encode(self._closing) if i in controls), tokenizer.eos_token_id)
-        self._after = lru_cache(4096)(self._tokens_after_reply)
+class Chat(ChatTemplate):
+    def __init__(self, tokenizer: Any, options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(tokenizer, options)
+        self._after = lru_cache(4096)(self._tokens_after)
 
-    def opening(self, messages: Sequence[Message], budget: int) -> list[int]:
-        """Encode all up to the agent's next word. To fit the budget, the oldest exchanges go, and then any tokens."""
-        messages = messages or [Message("system", "")]
-        roles = [message.role for message in messages]
-        return encode_within(messages, roles, lambda kept: self._encode(self._render(kept)), budget)[-budget:]
+    def opening(self, messages: Sequence[Message], budget: int, tools: Any = None) -> list[int]:
+        """Encode all up to the agent's next word. To fit the budget, the oldest exchanges go, and then any tokens.
+
+        The list of tools always stays, as the model will have it when it serves.
+        """
+        ids = encode_within(messages, lambda kept: self.encode(self.prompt(kept, tools)), budget)
+        if len(ids) <= budget:
+            return ids
+        head = self.head_length(messages, tools)
+        if head >= budget:
+            raise TemplateRefusal("its tools and system prompt leave no room. Raise --max-tokens")
+        return ids[:head] + ids[head - budget :]
+
+    def head_length(self, messages: Sequence[Message], tools: Any) -> int:
+        """Count the tokens that the tools take at a prompt's start, with the system prompt that they are part of."""
+        system = [message for message in messages[:1] if message.role == "system"]
+        return len(self.encode(self.prompt(system, tools))) if tools else 0
 
     def between(self, reply: Sequence[int], messages: Sequence[Message]) -> list[int]:
-        """Return the tokens from a reply's end to the agent's next word. A reply that was cut off is closed first."""
-        ids = self._after(tuple(messages))
-        closed = reply[-1] == self.end_of_turn and self.end_of_turn in ids
-        return ids[ids.index(self.end_of_turn) + 1 :] if closed else ids[:]
+        """Return the tokens from a reply's end to the agent's next word. A reply that was cut off is closed first.
 
-    def reply(self, message: Message) -> list[int]:
-        """Return the tokens that a model would have sampled to say a logged message."""
-        text = self._render([_QUESTION, message], prompt=False)
-        shared = commonprefix([self._asking, text])  # noqa: RUF071
-        ids = self._encode(text.removeprefix(shared).removesuffix(self._closing))
-        return [*ids, self.end_of_turn]
+        `messages` start with the reply's own. A stand-in with the same calls takes its place, as some templates show a
+        result only after its call.
+        """
+        said, *following = messages
+        ids = self._after(tuple(call.name for call in said.tool_calls), tuple(following))
+        return ids[1:] if reply[-1] in self.ends else ids[:]
 
-    def text(self, reply: Sequence[int]) -> str:
-        return self.tokenizer.decode(reply, skip_special_tokens=True).strip()
-
-    def _tokens_after_reply(self, messages: tuple[Message, ...]) -> list[int]:
-        return self._encode(self._render([_QUESTION, _ANSWER, *messages]).partition(_MARK)[2])
-
-    def _encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-
-    def _render(self, messages: Sequence[Message], prompt: bool = True) -> str:
-        turns = list(map(self._turn, messages))
-        try:
-            return self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=prompt)
-        except TemplateError as error:
-            roles = ", ".join(turn["role"] for turn in turns[-6:])
-            raise PairError(f"The model's chat template refuses messages in the order {roles}: {error}") from None
-
-    def _turn(self, message: Message) -> dict[str, Any]:
-        """Where the template cannot show a tool call, it becomes text."""
-        role = "agent" if message.role == "staff" else message.role
-        turn = to_openai(Message(role, self._defused(message.text)))
-        if message.tool_calls and self._shows_calls:
-            try:
-                calls = [
-                    {"name": self._defused(call.name), "arguments": orjson.loads(self._defused(call.arguments))}
-                    for call in message.tool_calls
-                ]
-            except orjson.JSONDecodeError:
-                return turn
-            turn["content"] = self._defused(message.content)
-            turn["tool_calls"] = [{"type": "function", "function": call} for call in calls]
-        return turn
+    def _tokens_after(self, called: tuple[str, ...], following: tuple[Message, ...]) -> list[int]:
+        """Encode the token that ends a reply which called these tools, and all that follows up to the next reply."""
+        calls = [ToolCall(name, "{}") for name in called[:-1]]
+        stand_in = Message("agent", "", (*calls, ToolCall(called[-1], MARKED_ARGUMENTS))) if called else ANSWER
+        end = self.end_of_call if called else self.end_of_turn
+        unsaid, closed, _ = self.closing(stand_in).partition(end)
+        text = self.prompt([QUESTION, stand_in, *following]).partition(MARK)[2].removeprefix(unsaid)
+        first = self.control.match(text)
+        if first and (closed or first[0] == end):  # gpt-oss and OLMo close an earlier turn with another token
+            text = text[first.end() :]
+        return self.encode(end + text)
 
 
 def sft_rows(dialogue: Dialogue, chat: Chat, max_tokens: int) -> Iterator[dict[str, list[int]]]:
     """Yield rows of `input_ids` and `labels`, in which each agent turn, and nothing else, is labelled once.
 
-    A dialogue that is too long for one row goes on in another, which starts with as much history as fills half of it.
+    A dialogue that is too long for one row goes on in another, which starts with the tools, and with as much history
+    as fills half of the rest.
     """
+    dialogue = replace(dialogue, messages=tuple(arrange(dialogue.messages, chat.can)))
+    messages, tools = dialogue.messages, dialogue.tools
+    head = chat.head_length(messages, tools)
     ids: list[int] = []
     labels: list[int] = []
-    read = 0
+    last_action = 0
     for action in dialogue.actions:
-        reply = chat.reply(dialogue.messages[action])[: max_tokens * 3 // 4]
+        reply = chat.reply(messages[action], messages[action - 1].role == "tool", tools)
+        reply = reply[: max(max_tokens - head, 0) * 3 // 4]
         room = max_tokens - len(reply)
         if not ids:
-            context = chat.opening(dialogue.messages[:action], room)
+            context = chat.opening(messages[:action], room, tools)
         else:
-            context = chat.between(ids, dialogue.messages[read:action])
+            context = chat.between(ids, messages[last_action:action])
             if len(ids) + len(context) > room:
                 yield {"input_ids": ids, "labels": labels}
                 ids, labels = [], []
-                context = chat.opening(dialogue.messages[:action], min(room, max_tokens // 2))
+                context = chat.opening(messages[:action], min(room, (max_tokens + head) // 2), tools)
         ids += context + reply
         labels += [IGNORED] * len(context) + reply
-        read = action + 1
+        last_action = action
     yield {"input_ids": ids, "labels": labels}

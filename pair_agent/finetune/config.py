@@ -1,10 +1,15 @@
 """Settings of `pair sft` and `pair ppo`."""
 
+import json
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from pair_agent.errors import PairError
+from pair_agent.logs.content import tool_schemas
 from pair_agent.logs.options import LogOptions
+from pair_agent.logs.values import to_json
 
 TINY, LOGGED = "tiny", "logged"
 Dialogues = Literal["successful", "all"]
@@ -19,6 +24,10 @@ class PolicyOptions(LogOptions):
     """0 tunes every weight, as `tiny` always does. An adapter given as the model keeps its own rank."""
     max_tokens: int = Field(default=2048, ge=32)
     """The most tokens of a dialogue that the model reads at once."""
+    tools: str | None = None
+    """A JSON file with the agent's tools in OpenAI's form, for the dialogues whose logs list none."""
+    enable_thinking: bool | None = None
+    """The chat template's option of that name. By default the template decides."""
     accumulation: PositiveInt = 1
     """Split each process's share of a step into this many passes, to save memory."""
     recompute: bool = False
@@ -29,6 +38,18 @@ class PolicyOptions(LogOptions):
     """Equal seeds give equal results on a CPU."""
     overwrite: bool = False
     """Replace what this command left in the output folder."""
+
+    def read_tools(self) -> tuple[str, ...]:
+        """Return the tools of the file that `tools` names, in the form of `Dialogue.tools`."""
+        if self.tools is None:
+            return ()
+        try:
+            schemas = list(tool_schemas(json.loads(Path(self.tools).expanduser().read_bytes())))
+        except (OSError, ValueError) as error:
+            raise PairError(f"Cannot read --tools {self.tools} as JSON: {error}") from None
+        if not any("name" in schema for schema in schemas):
+            raise PairError(f"--tools {self.tools} must hold a list of tools, each with a name and parameters.")
+        return tuple(map(to_json, schemas))
 
 
 class SftConfig(PolicyOptions):

@@ -23,15 +23,13 @@ class Policy:
         logging.disable_progress_bar()
         self.device = get_processes().device
         self.model = model.to(self.device).eval()
-        self.chat = Chat(tokenizer)
+        self.chat = Chat(tokenizer, config.model_dump(include={"enable_thinking"}, exclude_none=True))
         self._bf16 = config.bf16
         self.lora = isinstance(model, PeftModel)
         self.trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         known = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self.max_tokens = min(config.max_tokens, known or config.max_tokens)
-        given = model.generation_config.eos_token_id
-        stops = {self.chat.end_of_turn, tokenizer.eos_token_id, *(given if isinstance(given, list) else [given])}
-        self.stops: list[int] = sorted(stops - {None})
+        self.stops = sorted(self.chat.stops(model))
 
     @classmethod
     def load(cls, name: str, config: PolicyOptions) -> Self:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from pair_agent.agent.decoder import Transcript, Turn, add_replies
-from pair_agent.dialogue import Dialogue
+from pair_agent.dialogue import Dialogue, Message
 from pair_agent.envs.protocol import Environment, Episode, Split, play_episodes
 from pair_agent.finetune.config import PpoConfig
 from pair_agent.finetune.policy import Policy
@@ -53,22 +53,23 @@ def _play(policy: Policy, env: Environment, episodes: list[Episode], config: Ppo
     generator = torch.Generator(policy.device).manual_seed(seed)
     reply_tokens = min(config.reply_tokens, policy.max_tokens // 2)
     room = policy.max_tokens - reply_tokens
-    transcripts = {episode: Transcript(policy.chat.opening(episode.messages, room)) for episode in episodes}
+    transcripts = {each: Transcript(policy.chat.opening(each.messages, room, each.tools)) for each in episodes}
     actions: dict[Episode, list[int]] = {episode: [] for episode in episodes}
 
-    def last_reply(episode: Episode) -> list[int]:
-        return transcripts[episode].ids[transcripts[episode].turns[-1].span]
+    def said(episode: Episode) -> Message:
+        transcript = transcripts[episode]
+        return policy.chat.read(transcript.ids[: transcript.turns[-1].start], transcript.reply, episode.tools)
 
     def catch_up(episode: Episode) -> bool:
         """Append the tokens of what answered the last reply, unless that would leave no room for the next."""
         if actions[episode]:
-            response = policy.chat.between(last_reply(episode), episode.messages[actions[episode][-1] + 1 :])
+            response = policy.chat.between(transcripts[episode].reply, episode.messages[actions[episode][-1] :])
             if len(transcripts[episode].ids) + len(response) > room:
                 return False
             transcripts[episode].ids += response
         return True
 
-    def agent(active: list[Episode]) -> list[str | None]:
+    def agent(active: list[Episode]) -> list[Message | None]:
         speaking = {episode: transcripts[episode] for episode in active if catch_up(episode)}
         for episode in transcripts.keys() - speaking.keys():
             transcripts[episode].past = None  # which frees its memory
@@ -84,7 +85,7 @@ def _play(policy: Policy, env: Environment, episodes: list[Episode], config: Ppo
                 )
         for episode in speaking:
             actions[episode].append(len(episode.messages))
-        return [policy.chat.text(last_reply(episode)) if episode in speaking else None for episode in active]
+        return [said(episode) if episode in speaking else None for episode in active]
 
     play_episodes(episodes, agent, config.max_turns, env.step)
     return [_rollout(transcripts[episode], episode, actions[episode], env.judged) for episode in episodes]
@@ -95,5 +96,6 @@ def _rollout(transcript: Transcript, episode: Episode, actions: list[int], judge
         message._replace(context=index not in actions) if message.role == "agent" else message
         for index, message in enumerate(episode.messages)
     )
-    dialogue = Dialogue(f"{episode.name} {episode.seed}", messages, episode.success if judged else None)
+    outcome = episode.success if judged else None
+    dialogue = Dialogue(f"{episode.name} {episode.seed}", messages, outcome, tools=episode.tools)
     return Rollout(transcript.ids, transcript.turns, dialogue, not episode.done)

@@ -124,6 +124,7 @@ class Stages:
         self.config = config
         self.folder = folder
         self.env = None if config.env == LOGGED else load_environment(config.env)
+        self.tools = config.read_tools()
         self.kept = list(map(load_environment, config.keep))
         get_processes().check_all_can_read(config.logs)
         self.logs = load_and_report(config.logs, config) if config.logs else None
@@ -140,7 +141,8 @@ class Stages:
             pair = get_processes().run_on_main(lambda: self._train_pair(logs))
         policy = self.policy or self._warm_start(logs)
         shaper = RewardShaper(pair, logs, config, self.folder) if pair else None
-        return Learner(policy, self.env or logged_prefixes(cast(Logs, logs)), self.kept, shaper, config)
+        env = self.env or logged_prefixes(cast(Logs, logs), self.tools)
+        return Learner(policy, env, self.kept, shaper, config)
 
     def _simulate(self) -> Path:
         config = self.config

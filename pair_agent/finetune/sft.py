@@ -1,8 +1,10 @@
 """`pair sft`: imitate the agent turns of a log, with TRL's `SFTTrainer`."""
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +14,8 @@ from numpy.typing import NDArray
 from transformers import PrinterCallback, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
+from pair_agent.agent.templates import TemplateRefusal
+from pair_agent.dialogue import Dialogue
 from pair_agent.errors import PairError
 from pair_agent.finetune.chat import sft_rows
 from pair_agent.finetune.config import TINY, SftConfig
@@ -21,6 +25,7 @@ from pair_agent.finetune.tiny import TinyTrainer, tiny_policy
 from pair_agent.logs.corpus import Logs
 from pair_agent.logs.load import load_logs
 from pair_agent.logs.options import LogOptions
+from pair_agent.logs.values import shown
 from pair_agent.progress import progress, say
 from pair_agent.runs import SETTINGS, FolderKind, OutputFolder, has_setting, save_summary
 
@@ -40,12 +45,16 @@ class SftSummary(NamedTuple):
     """This counts those that were trained."""
     validation_losses: list[float]
     """These are nats for each agent token of held-out dialogues: before training, and at even intervals."""
+    left_out: dict[str, list[str]]
+    """These are the ids of the dialogues that the chat template cannot hold, by reason."""
 
     def describe(self) -> str:
         text = f"Trained {self.parameters:,} parameters on {self.dialogues:,} dialogues."
+        if left_out := sum(map(len, self.left_out.values())):
+            text += f" The chat template cannot hold {left_out:,} more, which summary.json names."
         losses = self.validation_losses
         if not losses:
-            return f"{text} They were too few to hold any out."
+            return f"{text} None was held out."
         return f"{text} The loss on held-out agent turns went from {losses[0]:.3f} to {min(losses):.3f}."
 
 
@@ -97,16 +106,20 @@ def _train(logs: Logs, config: SftConfig, folder: Path) -> tuple[Policy, SftSumm
     held_out = np.flatnonzero(wanted & (logs.splits == "validation"))
     if not len(training):
         raise PairError("No training dialogue is successful. Lower --min-outcome, or pass --dialogues all.")
+    tools = config.read_tools()
+
+    def dialogues(indices: NDArray[Any]) -> Iterable[Dialogue]:
+        return (each if each.tools else replace(each, tools=tools) for each in map(logs.__getitem__, indices.tolist()))
+
     if config.model == TINY:
-        policy = tiny_policy((logs[index] for index in np.flatnonzero(logs.splits == "train").tolist()), config)
+        policy = tiny_policy(dialogues(np.flatnonzero(logs.splits == "train")), config)
     else:
         policy = Policy.load(config.model, config)
+    rows, left_out = _encode(dialogues(training), policy, "training")
+    validation_rows, _ = _encode(dialogues(held_out[:_VALIDATION_DIALOGUES]), policy, "validation")
+    if not len(rows):
+        raise PairError(f"The chat template of {config.model} can hold no training dialogue: {next(iter(left_out))}.")
 
-    def dataset(indices: Any) -> datasets.Dataset:
-        rows = [row for index in indices for row in sft_rows(logs[index], policy.chat, policy.max_tokens)]
-        return datasets.Dataset.from_list([row | {"length": len(row["labels"])} for row in rows])
-
-    rows = dataset(training)
     steps = math.ceil(config.epochs * len(rows) / config.step_dialogues)
     usual_rate = 1.5e-3 if config.model == TINY else 3e-4 if policy.lora else 2e-5
     arguments = SFTConfig(
@@ -120,9 +133,9 @@ def _train(logs: Logs, config: SftConfig, folder: Path) -> tuple[Policy, SftSumm
         lr_scheduler_type="warmup_stable_decay",
         lr_scheduler_kwargs={"num_decay_steps": steps // 2, "decay_type": "linear"},
         adam_beta2=0.98,
-        eval_strategy="steps" if len(held_out) else "no",
+        eval_strategy="steps" if len(validation_rows) else "no",
         eval_steps=math.ceil(steps / _VALIDATIONS),
-        eval_on_start=len(held_out) > 0,
+        eval_on_start=len(validation_rows) > 0,
         logging_strategy="no",
         max_length=None,
         dataset_kwargs={"skip_prepare_dataset": True},
@@ -133,7 +146,7 @@ def _train(logs: Logs, config: SftConfig, folder: Path) -> tuple[Policy, SftSumm
             policy.model,
             arguments,
             train_dataset=rows,
-            eval_dataset=dataset(held_out[:_VALIDATION_DIALOGUES]) if len(held_out) else None,
+            eval_dataset=validation_rows if len(validation_rows) else None,
             processing_class=policy.chat.tokenizer,
             callbacks=[best],
         )
@@ -141,7 +154,27 @@ def _train(logs: Logs, config: SftConfig, folder: Path) -> tuple[Policy, SftSumm
         trainer.train()
     if best.weights:
         policy.load_state_dict(best.weights)
-    return policy, SftSummary(len(training), sum(weight.numel() for weight in policy.trainable.values()), best.losses)
+    used = len(training) - sum(map(len, left_out.values()))
+    parameters = sum(weight.numel() for weight in policy.trainable.values())
+    return policy, SftSummary(used, parameters, best.losses, left_out)
+
+
+def _encode(dialogues: Iterable[Dialogue], policy: Policy, split: str) -> tuple[datasets.Dataset, dict[str, list[str]]]:
+    """Return the dialogues' rows of tokens, and by reason the ids of those that the chat template cannot hold."""
+    rows = []
+    left_out: dict[str, list[str]] = defaultdict(list)
+    without_tools = 0
+    for dialogue in dialogues:
+        without_tools += not dialogue.tools and any(message.tool_calls for message in dialogue.messages)
+        try:
+            rows += list(sft_rows(dialogue, policy.chat, policy.max_tokens))
+        except TemplateRefusal as refusal:
+            left_out[refusal.args[0]].append(dialogue.id)
+    for reason, ids in left_out.items():
+        say(f"Left out {len(ids):,} of the {split} dialogues, such as {', '.join(map(shown, ids[:3]))}: {reason}.")
+    if without_tools:
+        say(f"{without_tools:,} {split} dialogues call tools and list none. Give those of your agent with --tools.")
+    return datasets.Dataset.from_list([row | {"length": len(row["labels"])} for row in rows]), dict(left_out)
 
 
 class _KeepBest(TrainerCallback):

@@ -1,6 +1,7 @@
 """A new language model with a tokenizer of its own, small enough to learn from nothing in minutes on a CPU."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from trl import SFTTrainer
 
+from pair_agent.agent.turns import template_tools
 from pair_agent.dialogue import Dialogue
 from pair_agent.finetune.chat import IGNORED
 from pair_agent.finetune.config import PolicyOptions
@@ -33,7 +35,7 @@ _RATE_MULTIPLIER = 7
 
 def tiny_policy(dialogues: Iterable[Dialogue], config: PolicyOptions, width: int = 256, layers: int = 3) -> Policy:
     """Make a Llama with random weights. Its tokens are bytes and the dialogues' frequent words and short phrases."""
-    tokenizer = _tokenizer(message.text for dialogue in dialogues for message in dialogue.messages)
+    tokenizer = _tokenizer(text for dialogue in dialogues for text in _texts(dialogue))
     torch.manual_seed(config.seed)
     shape = {
         "vocab_size": len(tokenizer),
@@ -72,6 +74,16 @@ def _prepare_to_recall(model: Any) -> None:
     for attention, gain in [*((layer.self_attn, 1) for layer in model.layers[1:-1]), (last, 0.7)]:
         for projection in (attention.v_proj, attention.o_proj):
             torch.nn.init.eye_(projection.weight).mul_(gain)
+
+
+def _texts(dialogue: Dialogue) -> Iterator[str]:
+    """Yield the texts that the model will read, with tools, calls and results as agent/tools.jinja writes them."""
+    for tool in template_tools(dialogue.tools):
+        yield json.dumps(tool["function"], ensure_ascii=False, separators=(",", ":"))
+    for message in dialogue.messages:
+        yield f"<tool_response>{message.content}</tool_response>" if message.role == "tool" else message.content
+        for call in message.tool_calls:
+            yield f'<tool_call>{{"name": "{call.name}", "arguments": {call.arguments}}}</tool_call>'
 
 
 def _tokenizer(texts: Iterable[str]) -> PreTrainedTokenizerFast:

@@ -7,15 +7,12 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, MistralConfig, MistralForCausalLM
 
 from pair_agent import PairError
-from pair_agent.agent.generator import as_chat
+from pair_agent.agent.language_model import load_language_model
 from pair_agent.agent.local import LocalGenerator, Sampling
-from pair_agent.agent.templates import for_template, read_reply
-from pair_agent.dialogue import Message, ToolCall
 
 BRIEF = {"role": "system", "content": "Be brief"}
 HELLO = [{"role": "user", "content": "I need a flight"}]
 LONGER = [*HELLO, {"role": "assistant", "content": "To where?"}, {"role": "user", "content": "To Oslo, on March 3"}]
-TOOLS = [{"type": "function", "function": {"name": "find", "parameters": {"type": "object"}}}]
 
 
 @pytest.fixture(scope="module")
@@ -105,33 +102,45 @@ def test_a_user_cannot_type_their_way_into_another_role(local):
     assert starts == [3, 3]
 
 
-def test_a_written_call_becomes_a_tool_call_and_a_malformed_one_stays_text(tiny_llm):
-    tokenizer = AutoTokenizer.from_pretrained(tiny_llm)
-
-    def read(text):
-        return read_reply(tokenizer, [], tokenizer.encode(text), TOOLS)
-
-    message = read('One moment. <tool_call>{"name": "find", "arguments": {"to": "Oslo"}}</tool_call>')
-    assert message["content"] == "One moment."
-    assert message["tool_calls"][0]["function"] == {"name": "find", "arguments": '{"to": "Oslo"}'}
-    assert read('<tool_call>{"name": }</tool_call>')["content"] == '<tool_call>{"name": }</tool_call>'
-
-
-def test_a_tokenizers_own_response_template_is_used(tiny_llm):
-    tokenizer = AutoTokenizer.from_pretrained(tiny_llm)
-    calls = {"open": "[CALL]", "close": "[/CALL]", "repeats": True, "content": "json"}
-    fields = {"tool_calls": calls, "content": {"close": "<|im_end|>", "content": "text"}}
-    tokenizer.response_template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
-    reply = tokenizer.encode('[CALL]{"name": "find", "arguments": {}}[/CALL]')
-    message = read_reply(tokenizer, tokenizer.encode("<|im_start|>assistant\n"), reply, TOOLS)
-    assert message["tool_calls"][0]["function"]["name"] == "find"
+def test_options_have_openais_names_and_reach_the_template(tiny_llm, tmp_path):
+    path = shutil.copytree(tiny_llm, tmp_path / "llm") / "chat_template.jinja"
+    path.write_text(path.read_text() + "{% if enable_thinking is false %}Quickly{% endif %}{{ mood }}")
+    generator, read = LocalGenerator(path.parent, max_tokens=9, enable_thinking=False), []
+    generator.model.get_input_embeddings().register_forward_hook(lambda _, given, __: read.append(given[0][0]))
+    assert generator.generate(HELLO, max_completion_tokens=1).usage["completion_tokens"] == 1
+    generator.generate(HELLO, max_tokens=1, chat_template_kwargs={"mood": "Calmly"})
+    generator.generate(HELLO, max_tokens=1, enable_thinking=True)
+    endings = [generator.tokenizer.decode(ids).rpartition("assistant\n")[2] for ids in read]
+    assert endings == ["Quickly", "QuicklyCalmly", ""]
 
 
-def test_logged_calls_gain_ids_and_reach_the_template_as_objects():
-    call = Message("agent", "", (ToolCall("find", json.dumps({"to": "Oslo"})),))
-    asked, answered = map(for_template, as_chat([call, Message("tool", "none")]))
-    assert asked["tool_calls"][0]["function"]["arguments"] == {"to": "Oslo"}
-    assert answered["tool_call_id"] == asked["tool_calls"][0]["id"]
+def test_logprobs_are_those_of_the_model(local):
+    (choice,) = local.generate(HELLO, temperature=1, max_tokens=1, logprobs=True, seed=0).completion["choices"]
+    (token,) = choice["logprobs"]["content"]
+    logits = local.model(torch.tensor([local._prompt(HELLO, Sampling())])).logits[0, -1]
+    (drawn,) = local.tokenizer.encode(token["token"])
+    assert token["logprob"] == pytest.approx(logits.log_softmax(-1)[drawn].item(), abs=1e-4)
+
+
+def test_cached_prompts_are_not_read_again_and_change_no_reply(tiny_llm, local):
+    generator, read = LocalGenerator(tiny_llm, max_tokens=6, top_k=1, cache_prompt=True), []
+    other = [{"role": "user", "content": "Is there a hotel in Lima with a view of the sea?"}]
+    generator.generate_many([LONGER, other])
+    generator.model.get_input_embeddings().register_forward_hook(lambda _, given, __: read.append(given[0].shape[1]))
+    later = [other + LONGER[1:], LONGER + LONGER[1:], LONGER, [BRIEF, *HELLO]]
+    draws = generator.generate_many(later, 2)
+    assert [draw.texts for draw in draws] == [draw.texts for draw in local.generate_many(later, 2, top_k=1)]
+    assert max(read) < 25 < 60 < draws[0].usage["prompt_tokens"]
+
+
+def test_an_adapters_small_changes_survive_half_precision(tiny_llm, tmp_path):
+    AutoModelForCausalLM.from_pretrained(tiny_llm, dtype="bfloat16").save_pretrained(tmp_path / "base")
+    AutoTokenizer.from_pretrained(tiny_llm).save_pretrained(tmp_path / "base")
+    lora = LoraConfig(target_modules=["v_proj"], init_lora_weights=False, lora_alpha=0.01)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), lora).save_pretrained(tmp_path / "lora")
+    half, full = (load_language_model(tmp_path / "lora", None, dtype)[0] for dtype in ("bfloat16", "float32"))
+    ids = torch.arange(20)[None]
+    torch.testing.assert_close(half.float()(ids).logits, full(ids).logits, atol=1e-3, rtol=0)
 
 
 def test_bad_models_and_options_are_named(local, tmp_path):

@@ -27,3 +27,21 @@ class CoffeeShop(TeaShop):
 
 class Endless(TeaShop):
     done = False
+
+
+class ToolShop:
+    """The drink must be ordered through a tool, and the customer then told."""
+
+    parameters = {"type": "object", "properties": {"drink": {"type": "string"}}}  # noqa: RUF012
+    tools = [{"type": "function", "function": {"name": "brew", "parameters": parameters}}]  # noqa: RUF012
+
+    def __init__(self, seed):
+        self.done, self.success = False, False
+        self.messages = [{"role": "user", "content": TeaShop.order}]
+
+    def step(self, reply):
+        self.messages.append(reply)
+        self.done = not reply.get("tool_calls")
+        for call in reply.get("tool_calls", ()):
+            self.success = call["function"] == {"name": "brew", "arguments": '{"drink": "tea"}'}
+            self.messages.append({"role": "tool", "tool_call_id": call["id"], "content": "Brewed."})
