@@ -93,7 +93,7 @@ def command_seconds(model: str, dialogues: Sequence[Sequence[Request]]) -> float
 def main(
     models: list[str], logs: Annotated[str, typer.Option()], rows: int = 10_000, count: int = 40, seed: int = 0
 ) -> None:
-    device, backbone = Processes.single().device, read_summary(Path(models[0]))[0].encoder
+    device, backbone = Processes.single().device, read_summary(Path(models[0])).encoder
     supply = Supply(logs, seed)
     unseen = [(supply.history(HISTORY), supply.candidates()) for _ in range(count)]
     dialogues = list(Supply(logs, seed + 1).turns(rows))

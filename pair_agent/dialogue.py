@@ -74,18 +74,20 @@ def turn_keys(dialogue: Dialogue) -> list[tuple[int, int]]:
     """
     running, keys = xxh3_64(), []
     for message in dialogue.messages:
-        if message.role != "system":
-            prefix = running.intdigest()
-            running.update(f"{message.role} {' '.join(message.text.split())}\n".encode())
-            if message.role == "agent" and not message.context:
-                keys.append((prefix, running.intdigest()))
+        prefix = running.intdigest()
+        running.update(_hashed_form(message))
+        if message.role == "agent" and not message.context:
+            keys.append((prefix, running.intdigest()))
     return keys
 
 
 def dialogue_key(dialogue: Dialogue) -> str:
     """Return what ties a label to its dialogue in any export of the logs: a hash that ignores what `turn_keys` does."""
-    lines = (f"{each.role} {' '.join(each.text.split())}\n" for each in dialogue.messages if each.role != "system")
-    return xxh3_64("".join(lines).encode()).hexdigest()
+    return xxh3_64(b"".join(map(_hashed_form, dialogue.messages))).hexdigest()
+
+
+def _hashed_form(message: Message) -> bytes:
+    return b"" if message.role == "system" else f"{message.role} {' '.join(message.text.split())}\n".encode()
 
 
 def failed_calls(messages: Sequence[Message]) -> list[tuple[bool, ...]]:

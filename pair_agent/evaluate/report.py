@@ -21,7 +21,7 @@ from pair_agent.evaluate.scoring import full_scores, score_turns
 from pair_agent.evaluate.stats import outcome_style
 from pair_agent.files import is_stream
 from pair_agent.logs.corpus import Logs
-from pair_agent.logs.ratings import ModelRating, Rating, judges_of, read_ratings, with_judged_outcomes
+from pair_agent.logs.ratings import ModelRating, Rating, Ratings, read_ratings, with_judged_outcomes
 from pair_agent.logs.values import printable
 from pair_agent.progress import say
 from pair_agent.rerank.reranker import Reranker
@@ -131,12 +131,12 @@ def evaluate(
     names = sources if isinstance(sources, list | tuple) else [sources]
     if config.by and any(isinstance(name, Logs | Iterator) or _is_pipe(name) for name in [sources, *names]):
         raise PairError("--by reads the logs again for each field, which a pipe does not allow. Save them to a file.")
-    read_ratings(config.ratings)  # a bad sheet is refused before the logs are read
+    ratings = read_ratings(config.ratings)
     reranker = Reranker.load(model, config.device)
-    logs = with_judged_outcomes(load_logs_for(reranker.folder, sources, config), config.ratings)
+    logs = with_judged_outcomes(load_logs_for(reranker.folder, sources, config), ratings)
     by = {name: break_down(logs, _field_values(name, logs, reranker, sources, config)) for name in config.by}
 
-    report, sample = _judge_model(reranker, str(model), logs, config)
+    report, sample = _judge_model(reranker, str(model), logs, ratings, config)
     report.by = by
     # What makes conversations fail is a fact about the logs, so those that the model trained on count too.
     everything = np.arange(min(len(sample.logs), config.max_dialogues))
@@ -154,12 +154,15 @@ def evaluate(
 def short_report(model: str | Path, logs: Logs, config: TrainConfig) -> str:
     """Return the decision on a model's own test split, with which `pair train` ends."""
     settings = EvalConfig(cache_dir=config.cache_dir, seed=config.seed, ratings=config.ratings, device=config.device)
-    logs = with_judged_outcomes(logs, config.ratings)
-    report, _ = _judge_model(Reranker.load(model, config.device), str(model), logs, settings)
+    ratings = read_ratings(config.ratings)
+    logs = with_judged_outcomes(logs, ratings)
+    report, _ = _judge_model(Reranker.load(model, config.device), str(model), logs, ratings, settings)
     return report.describe_decision()
 
 
-def _judge_model(reranker: Reranker, name: str, logs: Logs, config: EvalConfig) -> tuple[Report, Sample]:
+def _judge_model(
+    reranker: Reranker, name: str, logs: Logs, ratings: Ratings, config: EvalConfig
+) -> tuple[Report, Sample]:
     """Measure the model on the dialogues that are new to it, and decide."""
     held = HeldOut.of(logs, reranker.folder, config)
     sample = Sample.draw(logs, held.new, reranker, config)
@@ -167,7 +170,6 @@ def _judge_model(reranker: Reranker, name: str, logs: Logs, config: EvalConfig) 
     near_misses: dict[str, NearMissResult] = {}
     diagnoses: dict[str, Diagnosis] = {}
     if held.new.any():
-        ratings = read_ratings(config.ratings)
         scored = score_turns(reranker, sample, sample.chosen, config.seed)
         turn_ratings = ratings_of(sample, ratings)
         rated_scores = full_scores(reranker, scored, np.isfinite(turn_ratings[scored.actions]))
@@ -179,13 +181,13 @@ def _judge_model(reranker: Reranker, name: str, logs: Logs, config: EvalConfig) 
         seen = score_turns(reranker, sample, trained_on, config.seed) if len(trained_on) > 1 else None
         diagnoses = diagnose(scored, seen, figures, reranker.model)
         examples = choose_examples(scored)
-    if judges := judges_of(config.ratings):
-        labels = _count_model_labels(judges, sample, read_ratings(config.ratings))
+    if judges := ratings.judges:
+        labels = _count_model_labels(judges, sample, ratings)
 
     new, *left_out = (int(mask.sum()) for mask in (held.new, held.trained_on, held.related, held.unrecorded))
     counts = Counts(len(logs), new, len(sample.chosen), *left_out)
     has_summary = held.trained_on.any() and (reranker.folder / SUMMARY).is_file()
-    training = read_summary(reranker.folder)[0] if has_summary else None
+    training = read_summary(reranker.folder) if has_summary else None
     findings = Findings(figures, near_misses, diagnoses, counts.scored, logs.from_triples, training)
     decision = decide(findings, name)
     report = Report(

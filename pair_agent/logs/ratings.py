@@ -2,8 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
@@ -68,46 +69,48 @@ def row_key(name: Any) -> int:
     return int(match[1], 16)
 
 
-def read_ratings(paths: Iterable[Path]) -> dict[int, Rating]:
-    """Return the ratings by turn key. Several ratings of a turn give their mean, and a person's replace a model's."""
+class Ratings(dict[int, Rating]):
+    """This maps each rated turn's key to its rating."""
+
+    labels: Sequence[Label] = ()
+    """These are the lines that `pair label` wrote, which also judge whole dialogues."""
+
+    @property
+    def judges(self) -> list[str]:
+        """Return the names of the language models that gave the labels."""
+        return sorted({label.judge for label in self.labels})
+
+
+def read_ratings(paths: Iterable[Path]) -> Ratings:
+    """Read sheets and labels. Several ratings of a turn give their mean, and a person's replace a model's."""
+    labels = []
     by_people: dict[int, list[Rating]] = defaultdict(list)
     by_models: dict[int, list[int]] = defaultdict(list)
-    for row in _read_rows(paths):
+    for row in chain.from_iterable(map(_read_rows, paths)):
         if isinstance(row, Label):
+            labels.append(row)
             for turn in row.turns:
                 by_models[row_key(turn.id)].append(turn.rating)
         else:
             key, rating = row
             by_people[key].append(rating)
-    ratings: dict[int, Rating] = {key: ModelRating(fmean(values), True) for key, values in by_models.items()}
+    ratings = Ratings({key: ModelRating(fmean(values), True) for key, values in by_models.items()})
     for key, rows in by_people.items():
         ratings[key] = Rating(fmean(row.value for row in rows), any(row.at_random for row in rows))
+    ratings.labels = labels
     return ratings
 
 
-def read_labels(paths: Iterable[Path]) -> list[Label]:
-    """Return the labels of `pair label` that these files hold."""
-    return [row for row in _read_rows(paths) if isinstance(row, Label)]
-
-
-def judges_of(paths: Iterable[Path]) -> list[str]:
-    """Return the names of the language models that gave labels in these files."""
-    return sorted({label.judge for label in read_labels(paths)})
-
-
-def _read_rows(paths: Iterable[Path]) -> Iterator[Label | tuple[int, Rating]]:
-    for path in paths:
-        rated = False
-        for where, row in read_records(path.expanduser()):
-            try:
-                parsed = _parse_label(row) if row.get("labelled_by") == "model" else parse_row(row)
-            except PairError as error:
-                raise PairError(f"{where}: {error}.") from None
-            if parsed:
-                rated = True
-                yield parsed
-        if not rated:
-            raise PairError(f"{path} has no ratings. Fill its `rating` column with {WORST} (bad) to {BEST} (good).")
+def _read_rows(path: Path) -> list[Label | tuple[int, Rating]]:
+    rows = []
+    for where, row in read_records(path.expanduser()):
+        try:
+            rows.append(_parse_label(row) if row.get("labelled_by") == "model" else parse_row(row))
+        except PairError as error:
+            raise PairError(f"{where}: {error}.") from None
+    if not any(rows):
+        raise PairError(f"{path} has no ratings. Fill its `rating` column with {WORST} (bad) to {BEST} (good).")
+    return [row for row in rows if row]
 
 
 def _parse_label(row: Record) -> Label:
@@ -138,13 +141,13 @@ def _cell(row: Record, name: str) -> Any:
     return row[key]
 
 
-def with_judged_outcomes(logs: Logs, paths: Sequence[Path]) -> Logs:
+def with_judged_outcomes(logs: Logs, ratings: Ratings) -> Logs:
     """Give dialogues that have no outcome the one that a language model judged, as the best or worst real outcome.
 
     Only `logs.outcomes` changes. Each dialogue keeps its real outcome or None, which tells the two kinds apart.
     """
     verdicts = defaultdict(list)
-    for label in read_labels(paths):
+    for label in ratings.labels:
         if label.judged_outcome is not None:
             verdicts[label.key].append(label.judged_outcome)
     real = logs.outcomes[np.isfinite(logs.outcomes)]
@@ -153,10 +156,8 @@ def with_judged_outcomes(logs: Logs, paths: Sequence[Path]) -> Logs:
     worst, best = (0, 1) if np.isin(real, (0, 1)).all() else (real.min(), real.max())
     outcomes = logs.outcomes.copy()
     for index in np.flatnonzero(np.isnan(outcomes)).tolist():
-        judged = verdicts.get(dialogue_key(logs[index]))
-        if judged:
+        if judged := verdicts.get(dialogue_key(logs[index])):
             outcomes[index] = worst + (best - worst) * fmean(judged)
-    added = np.isfinite(outcomes).sum() - len(real)
-    if added:
-        say(f"{added:,} dialogues without an outcome get the one that the model {', '.join(judges_of(paths))} gave.")
+    if added := np.isfinite(outcomes).sum() - len(real):
+        say(f"{added:,} dialogues without an outcome get the one that the model {', '.join(ratings.judges)} gave.")
     return replace(logs, outcomes=outcomes)

@@ -3,9 +3,11 @@
 import ctypes
 import io
 import json
+import shutil
+import sqlite3
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -15,17 +17,20 @@ import orjson
 from xxhash import xxh3_128
 
 from pair_agent.errors import PairError
-from pair_agent.files import lines_to
+from pair_agent.files import is_stream, lines_to
 from pair_agent.logs.containers import read_records
 from pair_agent.processes import Processes
 from pair_agent.progress import progress, say
-from pair_agent.rerank.journal import Journal, journal_for
 from pair_agent.rerank.reranker import Request, Reranker
 from pair_agent.reward.scoring import Details
 
 CACHE_MEGABYTES = 8
 """A job's cache holds some thousands of texts. It is full after the first blocks, and then grows no more."""
 _BLOCK_ROWS, _BLOCK_CHARACTERS = 256, 4_000_000
+
+_JOURNAL = "scores-1.sqlite"
+_WORTH_KEEPING = 10
+"""A job that fails within this many blocks has lost only seconds, and leaves nothing behind."""
 
 
 class _Block(NamedTuple):
@@ -56,9 +61,8 @@ def rerank_file(
         while turn := list(islice(blocks, processes.world_size)):
             known = processes.gather([journal.get(block.key) for block in turn])[0]
             mine = processes.shard(list(zip(turn, known, strict=True)))
-            shares = processes.run_on_all(
-                partial(_reranked, reranker, details, *mine[0]) if mine else lambda: (b"", b"")
-            )
+            work = partial(_reranked, reranker, details, *mine[0]) if mine else lambda: (b"", b"")
+            shares = processes.run_on_all(work)
             for block, before, (scores, lines) in zip(turn, known, shares, strict=False):
                 if not before:
                     journal.put(block.key, scores)
@@ -124,3 +128,58 @@ def _request(where: str, row: dict[str, Any]) -> Request:
     except PairError as error:
         raise PairError(f"{where}: {error}.") from None
     return request
+
+
+class Journal:
+    """This holds the scores of an unfinished job, so that the same command goes on from there.
+
+    They are keyed by a hash of the model and a block's texts, so changed rows are scored anew. No text is kept.
+    """
+
+    def __init__(self, store: sqlite3.Connection | None = None, folder: Path | None = None) -> None:
+        self._store, self.folder = store, folder
+
+    def get(self, key: bytes) -> bytes | None:
+        row = self._store and self._store.execute("SELECT scores FROM blocks WHERE key = ?", (key,)).fetchone()
+        return row[0] if row else None
+
+    def put(self, key: bytes, scores: bytes) -> None:
+        if self._store:
+            self._store.execute("REPLACE INTO blocks VALUES (?, ?)", (key, scores))
+
+
+@contextmanager
+def journal_for(output: Path, resume: bool) -> Iterator[Journal]:
+    """Open the journal, in a hidden folder beside the output that goes when the job is done. A stream has none."""
+    if is_stream(output) or output.is_dir():  # the writer refuses a folder
+        yield Journal()
+        return
+    output = output.expanduser().resolve()
+    folder, useful = output.parent / f".{output.name}.unfinished", True
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with closing(sqlite3.connect(folder / _JOURNAL, timeout=0, isolation_level=None)) as store:
+            store.executescript(
+                "PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE;"
+                "CREATE TABLE IF NOT EXISTS blocks (key BLOB PRIMARY KEY, scores BLOB);"
+                f"{'' if resume else 'DELETE FROM blocks;'} COMMIT"
+            )
+            for draft in filter(Path.is_dir, folder.iterdir()):  # of a job that was killed
+                shutil.rmtree(draft)
+            try:
+                yield Journal(store, folder)
+                useful = False
+            finally:
+                with suppress(sqlite3.Error):
+                    useful = useful and store.execute("SELECT count(*) FROM blocks").fetchone()[0] >= _WORTH_KEEPING
+    except sqlite3.Error as error:
+        if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+            raise PairError(f"Another process is writing {output}.") from None
+        damaged = error.sqlite_errorcode in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+        advice = f"Delete {folder} to start anew." if damaged else "Free some space, and repeat the command."
+        raise PairError(f"Cannot write {output}: {error}. {advice}") from None
+    except OSError as error:
+        raise PairError(f"Cannot write {output}: {error.strerror}.") from None
+    finally:
+        if not useful:
+            shutil.rmtree(folder, ignore_errors=True)

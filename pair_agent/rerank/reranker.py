@@ -8,14 +8,16 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from cachetools import LRUCache
+from xxhash import xxh3_128
 
 from pair_agent.dialogue import ROLES, Message
 from pair_agent.errors import PairError
 from pair_agent.logs.messages import parse_candidate, parse_messages
 from pair_agent.processes import Processes
-from pair_agent.rerank.cache import Cache
 from pair_agent.reward.config import STARTER
 from pair_agent.reward.data import Batch, HistoryCache, VectorCache
+from pair_agent.reward.encoder import TextEncoder
 from pair_agent.reward.io import find_folder, load_model
 from pair_agent.reward.model import PairModel, Prediction
 from pair_agent.reward.scoring import Details
@@ -24,6 +26,11 @@ from pair_agent.reward.text import Index, Text, TextTable, offsets_of
 MAX_CANDIDATES = 1024
 _GROUP_CANDIDATES, _GROUP_MESSAGES = 256, 4096
 """The network meets every prefix with every candidate, and pads every dialogue to the longest, so groups stay small."""
+
+_ENTRY_BYTES = 500
+"""Python adds this much to an entry's arrays."""
+_REACH = 16
+"""A conversation is recognised if it has grown by up to this many messages."""
 
 
 class Request(NamedTuple):
@@ -83,38 +90,33 @@ class Reranker:
     def details_many(self, requests: Sequence[Request]) -> list[list[Details]]:
         """Return the details of many requests, faster than one at a time."""
         # Each distinct candidate is scored once, so that equal ones tie exactly and the first of them wins.
-        distinct = [Request(messages, list(dict.fromkeys(candidates))) for messages, candidates in requests]
+        distinct = [Request(prefix, list(dict.fromkeys(candidates))) for prefix, candidates in requests if candidates]
+        if not distinct:
+            return [[] for _ in requests]
         with self._lock, torch.inference_mode():
             predictions = self._predict(distinct)
             soundness = self._meaning.logits(distinct) if self._meaning else [None] * len(distinct)
+        scored = (
+            dict(zip(request.candidates, self.model.details(*request, prediction, logits), strict=True))
+            for request, prediction, logits in zip(distinct, predictions, soundness, strict=True)
+        )
         results = []
-        for index, (messages, candidates) in enumerate(distinct):
-            rows = self.model.details(messages, candidates, predictions[index], soundness[index]) if candidates else []
-            by_candidate = dict(zip(candidates, rows, strict=True))
-            results.append([Details(by_candidate[candidate]) for candidate in requests[index].candidates])
+        for _, candidates in requests:
+            by_candidate = next(scored) if candidates else {}
+            results.append([Details(by_candidate[candidate]) for candidate in candidates])
         return results
 
-    def _predict(self, requests: Sequence[Request]) -> dict[int, Prediction]:
-        """Run the network, and return its predictions by the index of each request that has candidates."""
-        if len(requests) != 1 or self.model.network.reads_tokens:
-            return self._predict_after(requests, None)[0]
-        # A lone request may be the next turn of a conversation, of which only the new messages need reading.
-        past, key = self.cache.take_history(requests[0].messages)
-        predictions, history = self._predict_after(requests, past)
-        if history:
-            self.cache.keep_history(key, history)
-        return predictions
-
-    def _predict_after(
-        self, requests: Sequence[Request], past: HistoryCache | None
-    ) -> tuple[dict[int, Prediction], HistoryCache | None]:
-        texts: dict[Text, int] = {}
-
-        def rows(some: Iterable[Text]) -> list[int]:
-            return [texts.setdefault(text, len(texts)) for text in some]
-
+    def _predict(self, requests: Sequence[Request]) -> list[Prediction]:
+        """Run the network. A lone request may be a conversation's next turn, so only its new messages are read."""
+        past = key = None
+        if len(requests) == 1 and not self.model.reads_tokens:
+            past, key = self.cache.take_history(requests[0].messages)
         known = len(past.states) if past else 0
-        history = None
+        row_of: dict[Text, int] = {}
+
+        def rows(texts: Iterable[Text]) -> list[int]:
+            return [row_of.setdefault(text, len(row_of)) for text in texts]
+
         jobs = [
             _IndexedRequest(
                 rows(map(Text.of, messages[known:])),
@@ -123,17 +125,18 @@ class Reranker:
             )
             for messages, candidates in requests
         ]
-        results = {}
-        if groups := _groups(jobs):
-            table = self.cache.table(list(texts))
-            if self.model.network.reads_tokens:
-                table = replace(table, tokens=self.model.encoder.token_ids(list(texts)))
-            for group in groups:
-                batch, choices = _batch([jobs[index] for index in group], table, past)
-                predictions, history = self.model.predict(batch.compacted() if len(groups) > 1 else batch, choices)
-                for index, prediction in zip(group, predictions, strict=True):
-                    results[index] = prediction.take(range(len(jobs[index].candidates)))  # without the padding
-        return results, history
+        table = self.cache.table(list(row_of))
+        if self.model.reads_tokens:
+            table = replace(table, tokens=self.model.encoder.token_ids(list(row_of)))
+
+        predictions, groups = [], _groups(jobs)
+        for group in groups:
+            batch, choices = _batch(group, table, past)
+            of_group, history = self.model.predict(batch.compacted() if len(groups) > 1 else batch, choices)
+            predictions += of_group
+        if key and history:
+            self.cache.keep(key, history)
+        return predictions
 
 
 class _IndexedRequest(NamedTuple):
@@ -144,17 +147,16 @@ class _IndexedRequest(NamedTuple):
     candidates: list[int]
 
 
-def _groups(jobs: list[_IndexedRequest]) -> list[list[int]]:
-    """Split the requests that have candidates into groups that are small enough for one batch."""
-    groups: list[list[int]] = []
+def _groups(jobs: list[_IndexedRequest]) -> list[list[_IndexedRequest]]:
+    """Split the requests into groups that are small enough for one batch."""
+    groups: list[list[_IndexedRequest]] = []
     widest = longest = 0
-    for index, job in enumerate(jobs):
-        if job.candidates:
-            widest, longest = max(widest, len(job.candidates)), max(longest, len(job.rows))
-            if not groups or max(widest / _GROUP_CANDIDATES, longest / _GROUP_MESSAGES) * (len(groups[-1]) + 1) > 1:
-                groups.append([])
-                widest, longest = len(job.candidates), len(job.rows)
-            groups[-1].append(index)
+    for job in jobs:
+        widest, longest = max(widest, len(job.candidates)), max(longest, len(job.rows))
+        if not groups or max(widest / _GROUP_CANDIDATES, longest / _GROUP_MESSAGES) * (len(groups[-1]) + 1) > 1:
+            groups.append([])
+            widest, longest = len(job.candidates), len(job.rows)
+        groups[-1].append(job)
     return groups
 
 
@@ -176,3 +178,42 @@ def _batch(jobs: list[_IndexedRequest], table: TextTable, past: HistoryCache | N
     candidates, choices = np.unique(wanted, return_inverse=True)
     ends = starts[dialogue_of] + np.array([len(job.roles) for job in jobs])
     return Batch(table, starts, rows, roles, np.array(dialogue_of), ends, candidates, past), choices
+
+
+class Cache:
+    """The cache forgets the least recently used first. It is keyed by hash, and so keeps no text alive."""
+
+    def __init__(self, encoder: TextEncoder, megabytes: float, disk: VectorCache | None = None) -> None:
+        self._encoder, self._whole_numbers = disk or encoder, encoder.whole_numbers
+        self.entries: LRUCache[bytes, Any] = LRUCache(megabytes * 1e6, _bytes_of)
+        self.encoded = 0
+        """This counts the texts that have been encoded so far."""
+
+    def table(self, texts: Sequence[Text]) -> TextTable:
+        """Return a row for each of these distinct texts, encoding those that are not in the cache."""
+        rows: dict[Text, Any] = {text: self.entries.get(text.key) for text in texts}
+        if missing := [text for text in texts if rows[text] is None]:
+            for text, vector in zip(missing, self._encoder.vectors(missing), strict=True):
+                rows[text] = (vector.copy(), text.grams(self._whole_numbers))
+                self.keep(text.key, rows[text])
+            self.encoded += len(missing)
+        vectors, grams = zip(*rows.values(), strict=True)
+        return TextTable.of(np.stack(vectors), grams)
+
+    def take_history(self, messages: Sequence[Message]) -> tuple[HistoryCache | None, bytes]:
+        """Return what was kept of a shorter state of this conversation, and the key for keeping the present one."""
+        parts = [f"{m.role} {len(text := m.text)} {text}".encode(errors="surrogatepass") for m in messages]
+        digest = xxh3_128(b"".join([b"history", *parts[:-_REACH]]))
+        history = None
+        for part in parts[-_REACH:]:
+            history = self.entries.pop(digest.digest(), None) or history
+            digest.update(part)
+        return history, digest.digest()
+
+    def keep(self, key: bytes, arrays: tuple[Any, ...]) -> None:
+        if _bytes_of(arrays) <= self.entries.maxsize:
+            self.entries[key] = arrays
+
+
+def _bytes_of(arrays: tuple[Any, ...]) -> int:
+    return _ENTRY_BYTES + sum(array.nbytes for array in arrays)

@@ -1,15 +1,13 @@
-"""From outcomes and feedback to an advantage for each action: `read_source`, then `estimate_advantages`.
+"""What the logs teach about each action: `read_source` finds the signals, and `estimate_advantages` adds them up.
 
-V(prefix) and Q(prefix, action) are cross-fitted, so that no dialogue is judged by a model that saw its outcome. Both
-are ridge regressions. Logs give one noisy label for a whole dialogue, which a linear model uses better than a network
-does, and one pass gathers the sums that all folds need.
+The signals are the outcome, what followed the action (a tool's error, or a user's objection), and ratings. They are
+labels for training. They are never inputs, as nothing has followed a candidate when it is scored.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import pairwise
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -20,7 +18,7 @@ from scipy.special import expit
 from pair_agent.dialogue import Message, answered_calls, turn_keys
 from pair_agent.errors import PairError
 from pair_agent.logs.corpus import Logs
-from pair_agent.logs.ratings import BEST, WORST, ModelRating, read_ratings
+from pair_agent.logs.ratings import BEST, WORST, ModelRating, Ratings
 from pair_agent.progress import say
 from pair_agent.reward.config import BuildConfig
 from pair_agent.reward.data import EncodedLogs, Turns
@@ -89,6 +87,10 @@ class Source:
     rewards: Floats  # (actions,) from `step_rewards`
     feedback: Feedback
 
+    def needs_vectors(self, config: BuildConfig) -> bool:
+        """Say whether the advantages take a model of the prefix, which reads encoded texts."""
+        return config.estimator != "moving-average" and not np.isnan(self.rewards).all()
+
     @property
     def teaches_advantage(self) -> bool:
         return bool(np.isfinite(self.rewards).any() or np.isfinite(self.turns.given).any() or self.feedback.costs)
@@ -123,6 +125,121 @@ def read_source(purpose: Purpose, turns: Turns, config: BuildConfig) -> Source:
     return Source(purpose, turns, step_rewards(turns, config, bool(feedback.costs)), feedback)
 
 
+def estimate_advantages(source: Source, encoded: EncodedLogs | None, config: BuildConfig) -> Advantages:
+    """Add up what the outcome and the feedback say of each action. `encoded` is needed only if `needs_vectors`."""
+    turns = source.turns
+    parts, residuals = {}, {}
+    if turns.logs.from_triples:
+        parts["given"] = residuals["given"] = winsorize(turns.given)
+    elif np.isfinite(source.rewards).any():
+        parts["outcome"], residuals["outcome"] = _outcome_advantages(turns, source.rewards, encoded, config)
+
+    # Feedback is certain of its action, so none of it is passed back to earlier ones. It is measured against its
+    # usual rate, or else never calling a tool would be the best policy.
+    totals = turns.totals(source.rewards)
+    has_outcome = np.isfinite(totals)
+    outcome_range = np.ptp(totals[has_outcome]) if "outcome" in parts else 0
+    # Beside enough outcomes, a dialogue without one has no targets, as it would pass for one that went as expected.
+    counted = has_outcome[turns.dialogue_of] | (has_outcome.sum() < min(_ENOUGH_OUTCOMES, len(totals) / 2))
+    for kind, cost in source.feedback.costs.items():
+        labels = source.feedback.labels[kind]
+        residuals[kind] = cost * (outcome_range or 1) * (np.nanmean(labels) - labels)
+        parts[kind] = np.where(counted, np.nan_to_num(residuals[kind]), np.nan)
+    return _standardised(turns, parts, residuals)
+
+
+def _standardised(turns: Turns, parts: dict[str, Floats], residuals: dict[str, Floats]) -> Advantages:
+    unknown = np.full(len(turns.actions), np.nan)
+    known = np.isfinite([unknown, *parts.values()]).any(0)
+    advantages = np.nansum([unknown, *parts.values()], axis=0)
+    training = advantages[known & (turns.logs.splits == "train")[turns.dialogue_of]]
+    if not len(training) or np.ptp(training) < _NEGLIGIBLE:
+        if turns.logs.from_triples:
+            say("The training triples have no advantages that differ, so they teach the fit only.")
+        return Advantages(unknown, unknown)
+    mean, scale = float(training.mean()), float(training.std())
+    targets = np.where(known, advantages - mean, np.nan) / scale
+    return_residuals = np.where(known, np.nansum(list(residuals.values()), axis=0) - mean, np.nan) / scale
+
+    first, *others = parts  # the first part takes the mean, as feedback has next to none
+    shares = {name: parts[name] / scale for name in others}
+    shares = {first: targets - sum(shares.values())} | shares
+    return Advantages(targets, return_residuals, mean, scale, None, shares, residuals)
+
+
+def with_ratings(turns: Turns, advantages: Advantages, ratings: Ratings) -> Advantages:
+    """Put each rated turn's rating in the place of the advantage that its dialogue's outcome suggested."""
+    keys = [key for dialogue in turns.logs for _, key in turn_keys(dialogue)]
+    values = np.array([ratings[key].value if key in ratings else np.nan for key in keys])
+    rated, splits = np.isfinite(values), turns.logs.splits[turns.dialogue_of]
+    if not rated.any():
+        raise PairError("None of the rated turns is in these logs. Train on the logs that the sheet was made from.")
+    counts = {split: int((rated & (splits == split)).sum()) for split in ("train", "validation", "test")}
+    absent = len(ratings.keys() - keys)
+    say(
+        f"Rated turns: {counts['train']:,} to learn from, {counts['validation']:,} to validate on, {counts['test']:,} "
+        f"kept for evaluation" + (f", and {absent:,} that are not in these logs." if absent else ".")
+    )
+    if by_model := sum(isinstance(ratings.get(key), ModelRating) for key in keys):
+        say(f"{by_model:,} of those ratings are by a language model, and not by a person.")
+    if not counts["train"]:
+        return advantages
+    values = (values - (WORST + BEST) / 2) * _DEVIATIONS_A_POINT
+    weight = np.clip((np.isfinite(advantages.targets) & ~rated).sum() / rated.sum(), 1, _HEAVIEST)
+    return replace(
+        advantages,
+        targets=np.where(rated, values, advantages.targets),
+        return_residuals=np.where(rated, values, advantages.return_residuals),
+        scale=advantages.scale or 1 / _DEVIATIONS_A_POINT,
+        weights=np.where(rated, weight, 1.0),
+    )
+
+
+def _is_frequent(labels: Floats) -> bool:
+    """Rarer news could not be learned from, and would be mostly the false alarms of its detector."""
+    bad, good = (labels == 1).sum(), (labels == 0).sum()
+    return bool(min(bad, good) >= _FEWEST_EVENTS and bad >= _LEAST_SHARE * (bad + good))
+
+
+def _tool_errors(messages: Sequence[Message]) -> Floats:
+    """Mark each message whose tool failed. A result that answers no call, as of SQL sent as text, is the agent's."""
+    errors = np.full(len(messages), np.nan)
+    answered = answered_calls(messages)
+    for index, message in enumerate(messages):
+        if message.role == "tool" and index:
+            caller = answered[index][0] if index in answered else index - 1
+            errors[caller] = np.fmax(errors[caller], message.is_error)
+    return errors
+
+
+def _objections(messages: Sequence[Message]) -> Floats:
+    """Mark each message that the user objected to. The user's opening states a problem, and objects to no reply."""
+    objections = np.full(len(messages), np.nan)
+    places = [index for index, message in enumerate(messages) if message.role == "user"]
+    if len(places) > 1:
+        grams = [reaction_features(messages[index].content) for index in places]
+        sounds_like_one = expit(_reaction_model()(grams[1:])[:, 0]) > OBJECTION_THRESHOLD
+        repeats = [_repeats(earlier, later) for earlier, later in pairwise(grams)]
+        objections[np.array(places[1:]) - 1] = sounds_like_one | repeats
+    return objections
+
+
+def reaction_features(text: str) -> Index:
+    """Return the hashes of a message's words and word pairs, after a 0 that stands for the intercept."""
+    return np.append(0, hash_grams(text[:_MAX_CHARACTERS]) >> SHAPE_BITS)
+
+
+def _repeats(earlier: Index, later: Index) -> bool:
+    shared = len(np.intersect1d(earlier, later, assume_unique=True)) - 1
+    return shared >= _REPEATED_GRAMS and shared >= _REPEATED_SHARE * (max(len(earlier), len(later)) - 1)
+
+
+@cache
+def _reaction_model() -> LinearModel:
+    """Load the classifier of English objections that `recipes/starter` trains."""
+    return LinearModel(**load_file(REACTIONS))
+
+
 def step_rewards(turns: Turns, config: BuildConfig, has_feedback: bool = False) -> Floats:
     """Return each action's reward, with the outcome added to a dialogue's last. NaN is unknown."""
     if turns.logs.from_triples or not _has_signal(turns, config, has_feedback):
@@ -131,18 +248,15 @@ def step_rewards(turns: Turns, config: BuildConfig, has_feedback: bool = False) 
     if np.isfinite(outcomes).any():
         outcomes = outcomes - np.nanmin(outcomes)  # or a discount would reward putting off a negative outcome
     rewards = _rewards(turns, outcomes)
-    if unknown := np.isnan(rewards[turns.action_starts[:-1]]).sum():
+    if unknown := np.isnan(turns.totals(rewards)).sum():
         say(f"{unknown:,} of {len(outcomes):,} dialogues have no outcome, and say nothing of what succeeds.")
     return rewards
-
-
-def _lessons(has_feedback: bool) -> str:
-    return "the fit, and what draws an error or an objection" if has_feedback else "the fit only"
 
 
 def _has_signal(turns: Turns, config: BuildConfig, has_feedback: bool) -> bool:
     """Return whether rewards or outcomes vary. If they do not, say what the logs are taken for, or refuse them."""
     outcomes = turns.logs.outcomes
+    lessons = "the fit, and what draws an error or an objection" if has_feedback else "the fit only"
     known = np.unique(outcomes[np.isfinite(outcomes)])
     if len(known) == 1 and known[0] <= 0:
         raise PairError(
@@ -165,12 +279,12 @@ def _has_signal(turns: Turns, config: BuildConfig, has_feedback: bool) -> bool:
                     f"{cause}, so nothing shows what a good reply is. Add successful dialogues or, if that value "
                     "means success, pass --expert."
                 )
-        say(f"{cause}: the logs are taken as expert demonstrations, which teach {_lessons(has_feedback)}.")
+        say(f"{cause}: the logs are taken as expert demonstrations, which teach {lessons}.")
         if not len(known) and not config.expert:
             say("If the logs do have outcomes, name their field with --outcome-field.")
         return False
     if len(np.unique(outcomes[(turns.logs.splits == "train") & np.isfinite(outcomes)])) < 2:
-        say(f"Outcomes do not vary within the training split, so the logs teach {_lessons(has_feedback)}.")
+        say(f"Outcomes do not vary within the training split, so the logs teach {lessons}.")
         return False
     return True
 
@@ -183,70 +297,10 @@ def returns_of(turns: Turns) -> Floats:
 def _rewards(turns: Turns, outcomes: Floats) -> Floats:
     """Add each outcome to its dialogue's last turn reward. Logs without any outcome have their turn rewards alone."""
     if np.isnan(outcomes).all():
-        has_rewards = np.logical_or.reduceat(np.isfinite(turns.rewards), turns.action_starts[:-1])
-        outcomes = np.where(has_rewards, 0, np.nan)
+        outcomes = np.where(turns.totals(np.isfinite(turns.rewards)), 0, np.nan)
     rewards = np.nan_to_num(winsorize(turns.rewards))
-    rewards[turns.action_starts[1:] - 1] += outcomes
+    rewards[turns.last_actions] += outcomes
     return np.where(np.isfinite(outcomes)[turns.dialogue_of], rewards, np.nan)
-
-
-def needs_vectors(rewards: Floats, config: BuildConfig) -> bool:
-    return config.estimator != "moving-average" and not np.isnan(rewards).all()
-
-
-def estimate_advantages(source: Source, encoded: EncodedLogs | None, config: BuildConfig) -> Advantages:
-    """Add up what the outcome and the feedback say of each action. `encoded` is needed only if `needs_vectors`."""
-    turns = source.turns
-    parts, residuals = {}, {}
-    if turns.logs.from_triples:
-        parts["given"] = residuals["given"] = winsorize(turns.given)
-    elif np.isfinite(source.rewards).any():
-        parts["outcome"], residuals["outcome"] = _outcome_advantages(turns, source.rewards, encoded, config)
-
-    # Feedback is certain of its action, so none of it is passed back to earlier ones. It is measured against its
-    # usual rate, or else never calling a tool would be the best policy.
-    totals = np.add.reduceat(source.rewards, turns.action_starts[:-1])
-    outcome_range = np.ptp(totals[np.isfinite(totals)]) if "outcome" in parts else 0
-    # Beside enough outcomes, a dialogue without one has no targets, as it would pass for one that went as expected.
-    has_outcome = np.isfinite(totals)
-    counted = has_outcome[turns.dialogue_of] | (has_outcome.sum() < min(_ENOUGH_OUTCOMES, len(totals) / 2))
-    for kind, cost in source.feedback.costs.items():
-        labels = source.feedback.labels[kind]
-        residuals[kind] = cost * (outcome_range or 1) * (np.nanmean(labels) - labels)
-        parts[kind] = np.where(counted, np.nan_to_num(residuals[kind]), np.nan)
-    return _standardised(turns, parts, residuals)
-
-
-def with_ratings(turns: Turns, advantages: Advantages, paths: Sequence[Path]) -> Advantages:
-    """Put each rated turn's rating in the place of the advantage that its dialogue's outcome suggested."""
-    if not paths:
-        return advantages
-    ratings = read_ratings(paths)
-    keys = [key for dialogue in turns.logs for _, key in turn_keys(dialogue)]
-    values = np.array([ratings[key].value if key in ratings else np.nan for key in keys])
-    rated, splits = np.isfinite(values), turns.logs.splits[turns.dialogue_of]
-    if not rated.any():
-        raise PairError("None of the rated turns is in these logs. Train on the logs that the sheet was made from.")
-    counts = {split: int((rated & (splits == split)).sum()) for split in ("train", "validation", "test")}
-    absent = len(ratings.keys() - keys)
-    say(
-        f"Rated turns: {counts['train']:,} to learn from, {counts['validation']:,} to validate on, {counts['test']:,} "
-        f"kept for evaluation" + (f", and {absent:,} that are not in these logs." if absent else ".")
-    )
-    by_model = sum(isinstance(ratings.get(key), ModelRating) for key in keys)
-    if by_model:
-        say(f"{by_model:,} of those ratings are by a language model, and not by a person.")
-    if not counts["train"]:
-        return advantages
-    values = (values - (WORST + BEST) / 2) * _DEVIATIONS_A_POINT
-    weight = np.clip((np.isfinite(advantages.targets) & ~rated).sum() / rated.sum(), 1, _HEAVIEST)
-    return replace(
-        advantages,
-        targets=np.where(rated, values, advantages.targets),
-        return_residuals=np.where(rated, values, advantages.return_residuals),
-        scale=advantages.scale or 1 / _DEVIATIONS_A_POINT,
-        weights=np.where(rated, weight, 1.0),
-    )
 
 
 def _outcome_advantages(
@@ -254,7 +308,7 @@ def _outcome_advantages(
 ) -> tuple[Floats, Floats]:
     """Apply the configured estimator. Also return each action's return less its baseline."""
     rewards = rewards.copy()
-    rewards[turns.action_starts[1:] - 1] -= peer_baselines(turns, np.add.reduceat(rewards, turns.action_starts[:-1]))
+    rewards[turns.last_actions] -= peer_baselines(turns, turns.totals(rewards))
     returns = _gae(turns, rewards, np.zeros(len(rewards)), config.gamma, 1)
     if config.estimator == "moving-average":
         advantages = returns - _moving_average(turns, returns)
@@ -314,7 +368,7 @@ def winsorize(values: Floats) -> Floats:
 def _gae(turns: Turns, rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:
     """Compute GAE for every dialogue. With zero values and `lam` 1, the result is the discounted returns."""
     advantages = np.full(len(rewards), np.nan)
-    starts, lengths = turns.action_starts[:-1], np.diff(turns.action_starts)
+    starts, lengths = turns.action_starts[:-1], turns.action_counts
     for length in np.unique(lengths):
         steps = starts[lengths == length] + np.arange(length)[:, None]
         now = torch.from_numpy(values[steps])
@@ -326,7 +380,7 @@ def _gae(turns: Turns, rewards: Floats, values: Floats, gamma: float, lam: float
 
 def _moving_average(turns: Turns, returns: Floats) -> Floats:
     """Return, for each action, the mean return of the training dialogues before it, which follows an agent's drift."""
-    means = np.add.reduceat(returns, turns.action_starts[:-1]) / np.diff(turns.action_starts)
+    means = turns.totals(returns) / turns.action_counts
     counted = np.isfinite(means) & (turns.logs.splits == "train")
     baselines, average, seen = np.zeros(len(means)), 0.0, 0
     for dialogue, mean in enumerate(means):
@@ -335,67 +389,3 @@ def _moving_average(turns: Turns, returns: Floats) -> Floats:
             seen += 1
             average += (mean - average) / min(seen, _MOVING_AVERAGE_DIALOGUES)
     return baselines[turns.dialogue_of]
-
-
-def _standardised(turns: Turns, parts: dict[str, Floats], residuals: dict[str, Floats]) -> Advantages:
-    unknown = np.full(len(turns.actions), np.nan)
-    known = np.isfinite([unknown, *parts.values()]).any(0)
-    advantages = np.nansum([unknown, *parts.values()], axis=0)
-    training = advantages[known & (turns.logs.splits == "train")[turns.dialogue_of]]
-    if not len(training) or np.ptp(training) < _NEGLIGIBLE:
-        if turns.logs.from_triples:
-            say("The training triples have no advantages that differ, so they teach the fit only.")
-        return Advantages(unknown, unknown)
-    mean, scale = float(training.mean()), float(training.std())
-    targets = np.where(known, advantages - mean, np.nan) / scale
-    return_residuals = np.where(known, np.nansum(list(residuals.values()), axis=0) - mean, np.nan) / scale
-
-    first, *others = parts  # the first part takes the mean, as feedback has next to none
-    shares = {name: parts[name] / scale for name in others}
-    shares = {first: targets - sum(shares.values())} | shares
-    return Advantages(targets, return_residuals, mean, scale, None, shares, residuals)
-
-
-def _is_frequent(labels: Floats) -> bool:
-    """Rarer news could not be learned from, and would be mostly the false alarms of its detector."""
-    bad, good = (labels == 1).sum(), (labels == 0).sum()
-    return bool(min(bad, good) >= _FEWEST_EVENTS and bad >= _LEAST_SHARE * (bad + good))
-
-
-def _tool_errors(messages: Sequence[Message]) -> Floats:
-    """Mark each message whose tool failed. A result that answers no call, as of SQL sent as text, is the agent's."""
-    errors = np.full(len(messages), np.nan)
-    answered = answered_calls(messages)
-    for index, message in enumerate(messages):
-        if message.role == "tool" and index:
-            caller = answered[index][0] if index in answered else index - 1
-            errors[caller] = np.fmax(errors[caller], message.is_error)
-    return errors
-
-
-def _objections(messages: Sequence[Message]) -> Floats:
-    """Mark each message that the user objected to. The user's opening states a problem, and objects to no reply."""
-    objections = np.full(len(messages), np.nan)
-    places = [index for index, message in enumerate(messages) if message.role == "user"]
-    if len(places) > 1:
-        grams = [reaction_features(messages[index].content) for index in places]
-        sounds_like_one = expit(_reaction_model()(grams[1:])[:, 0]) > OBJECTION_THRESHOLD
-        repeats = [_repeats(earlier, later) for earlier, later in pairwise(grams)]
-        objections[np.array(places[1:]) - 1] = sounds_like_one | repeats
-    return objections
-
-
-def reaction_features(text: str) -> Index:
-    """Return the hashes of a message's words and word pairs, after a 0 that stands for the intercept."""
-    return np.append(0, hash_grams(text[:_MAX_CHARACTERS]) >> SHAPE_BITS)
-
-
-def _repeats(earlier: Index, later: Index) -> bool:
-    shared = len(np.intersect1d(earlier, later, assume_unique=True)) - 1
-    return shared >= _REPEATED_GRAMS and shared >= _REPEATED_SHARE * (max(len(earlier), len(later)) - 1)
-
-
-@cache
-def _reaction_model() -> LinearModel:
-    """Load the classifier of English objections that `recipes/starter` trains."""
-    return LinearModel(**load_file(REACTIONS))

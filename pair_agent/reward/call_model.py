@@ -47,10 +47,6 @@ class CallModel(NamedTuple):
         none, zeros = np.empty(0, np.int64), np.zeros(len(RISKS))
         return cls(none, LinearModel(none, np.empty((0, len(RISKS)))), zeros, zeros)
 
-    def as_a_start(self) -> "CallModel":
-        """Keep only the weights, for logs of other tools, which must earn their own trust."""
-        return CallModel.empty()._replace(linear=self.linear)
-
     def knows(self, action: Message) -> bool:
         """Say whether training saw each tool that the action calls."""
         return all(_hash(call.name) in self.tools for call in action.tool_calls)

@@ -1,4 +1,4 @@
-"""Logs as flat arrays: where their actions are, their encoded texts, and the batches that a network takes."""
+"""Logs as flat arrays: where their actions are, their classes, their encoded texts, and the batches of a network."""
 
 import math
 import mmap
@@ -92,6 +92,25 @@ class Turns:
         """Return the dialogue of each action."""
         return segment_ids(self.action_starts)
 
+    @cached_property
+    def action_counts(self) -> Index:
+        """Return how many actions each dialogue has."""
+        return np.diff(self.action_starts)
+
+    @property
+    def last_actions(self) -> Index:
+        """Return the last action of each dialogue."""
+        return self.action_starts[1:] - 1
+
+    def totals(self, values: Floats | Mask) -> Floats:
+        """Add up a value of each action over each dialogue."""
+        return np.add.reduceat(values, self.action_starts[:-1])
+
+    def locate(self, action: int) -> tuple[Sequence[Message], int]:
+        """Return the messages of an action's dialogue, and the action's index among them."""
+        dialogue = self.dialogue_of[action]
+        return self.logs[dialogue].messages, self.actions[action] - self.starts[dialogue]
+
     def split(self, name: str) -> Index:
         """Return the dialogues of a split."""
         return np.flatnonzero(self.logs.splits == name)
@@ -117,11 +136,8 @@ class Veto(BaseModel):
     threshold: float = 0.5
 
 
-def find_labels(
-    sources: Sequence[Logs], config: TrainConfig, known: tuple[Classes, Veto] | None
-) -> tuple[Classes, Veto]:
-    """Return the classes of each --label-field, and those that veto. An update passes what its model knows."""
-    classes, known_veto = known or ({}, Veto())
+def find_labels(sources: Sequence[Logs], config: TrainConfig, classes: Classes, veto: Veto) -> tuple[Classes, Veto]:
+    """Return the classes of each --label-field, and those that veto. They add to those that a model already has."""
     if config.label_field:
         for logs in sources:
             classes = _add_classes(logs, classes)
@@ -129,7 +145,7 @@ def find_labels(
         if len(classes.get(name, ())) < 2:
             found = f"every labelled turn is {classes[name][0]!r}" if classes.get(name) else "no agent turn has it"
             raise PairError(f"--label-field {name!r}: {found}. A label needs turns of at least two classes.")
-    vetoes = _parse_vetoes(config.veto, classes) if config.veto else _usual_vetoes(classes) | known_veto.classes
+    vetoes = _parse_vetoes(config.veto, classes) if config.veto else _usual_vetoes(classes) | veto.classes
     return classes, Veto(classes=vetoes, threshold=config.veto_threshold)
 
 
@@ -166,9 +182,7 @@ def _add_classes(logs: Sequence[Dialogue], known: Classes) -> Classes:
         values = {_TRUTH[value] for value in given} if _TRUTH.keys() >= {*given, *old} else found
         classes[name] = old + sorted(values - {*old})
         if len(classes[name]) > MAX_CLASSES:
-            raise PairError(
-                f"--label-field {name!r} has {len(classes[name]):,} classes, and the limit is {MAX_CLASSES}."
-            )
+            raise PairError(f"--label-field {name!r} has {len(classes[name]):,} classes. The limit is {MAX_CLASSES}.")
     return classes
 
 
@@ -210,11 +224,10 @@ class VectorCache:
 
     def vectors(self, texts: Sequence[Text]) -> Vectors:
         """Each process encodes its share of the texts, and all get the whole."""
-        processes, size = self._processes, self.encoder.size
-        shards = processes.gather(self._fetch(processes.shard(texts)))
-        vectors = np.empty((len(texts), size), np.float16)
-        for rank, (rows, encoded) in enumerate(shards):
-            vectors[rank :: processes.world_size] = np.frombuffer(rows, np.float16).reshape(-1, size)
+        processes = self._processes
+        vectors = np.empty((len(texts), self.encoder.size), np.float16)
+        for rank, (rows, encoded) in enumerate(processes.gather(self._fetch(processes.shard(texts)))):
+            vectors[rank :: processes.world_size] = np.frombuffer(rows, np.float16).reshape(-1, self.encoder.size)
             self.encoded += encoded
         return vectors
 

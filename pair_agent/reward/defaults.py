@@ -149,7 +149,7 @@ def _epochs(config: TrainConfig, sources: Sequence[Source], device: torch.device
     """Varied logs are soon learned by heart. Templates are disguised anew in each pass, and so bear more passes."""
     limit = BatchSizes.for_training(config, device).max_actions
     new = [source.turns for source in sources if source.purpose != "replay"]
-    actions = sum(int(np.diff(turns.action_starts)[turns.split("train")].clip(max=limit).sum()) for turns in new)
+    actions = sum(int(turns.action_counts[turns.split("train")].clip(max=limit).sum()) for turns in new)
     wanted = round(np.interp(templates, (0, 1), (520, 1300)) / math.sqrt(actions))
     affordable = int(np.clip(round(1300 / math.sqrt(actions)), 3, 30))
     epochs = min(max(5, wanted), affordable)
@@ -193,12 +193,12 @@ def _training_grams(sources: Sequence[Source]) -> list[Grams]:
     places: list[tuple[Logs, int, int]] = []
     for source in sources:
         logs = source.turns.logs
-        first_place, in_training = {}, set()
+        first_place: dict[bytes, tuple[Logs, int, int]] = {}
+        in_training = set()
         for number, dialogue in enumerate(logs):
             keys = [Text.of(message).key for message in dialogue.messages]
             for position, key in enumerate(keys):
-                if key not in first_place:
-                    first_place[key] = (logs, number, position)
+                first_place.setdefault(key, (logs, number, position))
             if logs.splits[number] == "train":
                 in_training.update(keys)
         places += [place for key, place in first_place.items() if key in in_training]

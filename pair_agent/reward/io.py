@@ -1,15 +1,18 @@
 """A model's folder: JSON and safetensors, with no pickle and no text from the logs. Old formats are migrated here."""
 
+import hashlib
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from textwrap import indent
+from typing import Any, Self
 
 import numpy as np
 import orjson
 import torch
 import yaml
+from pydantic import TypeAdapter
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 from safetensors.torch import load_file, save_file
@@ -29,7 +32,7 @@ from pair_agent.reward.model import ModelConfig, PairModel
 from pair_agent.reward.regression import Evidence, LinearModel
 from pair_agent.reward.scoring import Calibration
 from pair_agent.reward.text import Kind, Mask
-from pair_agent.runs import TRACKERS, UNFINISHED, FolderKind
+from pair_agent.runs import SETTINGS, TRACKERS, UNFINISHED, FolderKind
 
 FORMAT_VERSION = 3
 MANIFEST, WEIGHTS, ENCODER, ACTION_ENCODER = "pair.json", "pair.safetensors", "encoder", "action_encoder"
@@ -37,6 +40,7 @@ SUMMARY, IMPORTANCE, CARD = "training.json", "importance.safetensors", "README.m
 MEANING = "meaning"
 MODEL_FOLDER = FolderKind("a PAIR model", marker=MANIFEST, parts=(ACTION_ENCODER, MEANING, TRACKERS))
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
+_HUB_FILES = ["*.json", "*.safetensors", "*.yaml"]
 _CARD_HEAD = "---\nlibrary_name: pair_agent\npipeline_tag: text-ranking\n"
 
 Weights = dict[str, Tensor]
@@ -66,7 +70,8 @@ EVIDENCE = {
 }
 
 
-class Summary(NamedTuple):
+@dataclass(frozen=True)
+class Summary:
     """This is what a training run found, for the terminal, for training.json and for the model card."""
 
     encoder: str
@@ -78,11 +83,14 @@ class Summary(NamedTuple):
     trust: float | None
     """This much of the advantage held up on held-out dialogues. It is None for demonstrations."""
     trained_on: str = ""
-    labels: dict[str, float] = {}  # noqa: RUF012
+    labels: dict[str, float] = field(default_factory=dict)
     """Each label's class is predicted for this share of held-out turns."""
-    evidence: dict[str, Evidence] = {}  # noqa: RUF012
+    evidence: dict[str, Evidence] = field(default_factory=dict)
     """This is how each prediction in `EVIDENCE` fared on groups that neither trained it nor chose its epoch."""
     fit_weight: float = 1.0
+    run: str = ""
+    """This is the hash of the run's logs and settings."""
+    epochs: list[dict[str, Any]] = field(default_factory=list, repr=False)
 
     @property
     def predicts_outcomes(self) -> bool:
@@ -236,11 +244,8 @@ def _load_encoder(folder: Path, manifest: Manifest) -> TextEncoder:
 def _checksum(path: Path) -> str:
     if path.suffix == ".json":  # git may change its line endings
         return xxh3_64(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
-    digest = xxh3_64()
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxh3_64).hexdigest()  # type: ignore[arg-type]
 
 
 def _check_plausible(weights: Weights) -> None:
@@ -267,9 +272,7 @@ def find_folder(name: str | Path) -> Path:
 
     try:
         hf_hub_download(match[1], MANIFEST, revision=match[2])  # first, so that no other kind of model is downloaded
-        return Path(
-            snapshot_download(match[1], revision=match[2], allow_patterns=["*.json", "*.safetensors", "*.yaml"])
-        )
+        return Path(snapshot_download(match[1], revision=match[2], allow_patterns=_HUB_FILES))
     except Exception as error:  # the Hub client raises its own kinds, and its HTTP library's
         cause = str(error).strip().partition("\n")[0]
         raise PairError(f"{name} is not a folder, nor a PAIR model that the Hub would give: {cause}") from None
@@ -289,19 +292,10 @@ def load_importance(folder: Path) -> Weights:
         raise PairError(f"{folder / IMPORTANCE} is damaged: {error}") from None
 
 
-def write_summary(summary: Summary, folder: Path, **more: Any) -> None:
-    more["evidence"] = {name: found._asdict() for name, found in summary.evidence.items()}
-    (folder / SUMMARY).write_bytes(orjson.dumps(summary._asdict() | more, option=orjson.OPT_INDENT_2))
-
-
-def read_summary(folder: Path) -> tuple[Summary, dict[str, Any]]:
-    """Return the summary, and all the fields of its file."""
+def read_summary(folder: Path) -> Summary:
     try:
-        fields = orjson.loads((folder / SUMMARY).read_bytes())
-        summary = Summary(**{name: fields[name] for name in Summary._fields if name in fields})
-        evidence = {name: Evidence(**found) for name, found in fields.get("evidence", {}).items()}
-        return summary._replace(evidence=evidence), fields
-    except (OSError, ValueError, TypeError) as error:
+        return TypeAdapter(Summary).validate_json((folder / SUMMARY).read_bytes())
+    except (OSError, ValueError) as error:
         raise PairError(f"Cannot read {folder / SUMMARY}: {error}") from None
 
 
@@ -322,10 +316,7 @@ def model_card(summary: Summary, model: PairModel, tuning: str) -> str:
         *([f"Meaning check: {BACKBONE}, with the adapter of pair_agent"] if model.meaning else []),
         *(f"Vetoes: {name} = {' or '.join(classes)}" for name, classes in model.veto.classes.items()),
     ]
-
-    def block(text: str) -> str:
-        return "\n".join(f"    {line}" for line in text.splitlines())
-
+    training, measured = (indent(text, "    ") for text in ("\n".join(facts), summary.describe()))
     return f"""{_CARD_HEAD}tags: [reward-model, dialogue]
 ---
 
@@ -342,13 +333,13 @@ reranker.score([{{"role": "user", "content": "Hello"}}], ["How can I help?", "Go
 
 ## Training
 
-{block(chr(10).join(facts))}
+{training}
 
 `settings.yaml` has every setting, and `metrics.jsonl` the curves.
 
 ## Measured on the validation split
 
-{block(summary.describe())}
+{measured}
 
 ## Limits
 
@@ -362,6 +353,8 @@ their frequent words, word pairs and facts about tool calls, with which someone 
 
 @dataclass(frozen=True)
 class Seen:
+    """These are hashes of the dialogues that a model has learned from, so that evaluation can leave them out."""
+
     hashes: Hashes
     test_share: float = 1.0
     """This is below 1 if the model, or one that it was updated from, kept no record. Only this share of any logs is
@@ -425,7 +418,7 @@ def save_seen(folder: Path, sources: Iterable[Logs], earlier: Path | None = None
 
 def training_settings(folder: Path) -> dict[str, Any]:
     """Return the settings that a model was trained with, or none if its folder has lost them."""
-    path = folder / "settings.yaml"
+    path = folder / SETTINGS
     try:
         return dict(yaml.safe_load(path.read_bytes())) if path.is_file() else {}
     except (yaml.YAMLError, TypeError, ValueError) as error:

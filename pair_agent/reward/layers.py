@@ -213,10 +213,8 @@ class Recall(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.question, self.answer = (
-            nn.Linear(width, _RECALL_HEADS * _HEAD_SIZE),
-            nn.Linear(width, _RECALL_HEADS * _HEAD_SIZE),
-        )
+        self.question = nn.Linear(width, _RECALL_HEADS * _HEAD_SIZE)
+        self.answer = nn.Linear(width, _RECALL_HEADS * _HEAD_SIZE)
 
     def forward(
         self, batch: Batch, history: HistoryCache, actions: Tensor, directions: Tensor
@@ -264,3 +262,38 @@ class CrossAttention(nn.Module):
         queries, keys, values = (x.unflatten(2, (_ATTENTION_HEADS, -1)).transpose(1, 2) for x in projected)
         attended = functional.scaled_dot_product_attention(queries, keys, values, mask)
         return attended.transpose(1, 2).reshape(*actions.shape[:2], -1)
+
+
+class Novelty(nn.Module):
+    """This measures how unlike the training logs a text is, by its Mahalanobis distance from them."""
+
+    mean: Tensor
+    whitener: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("whitener", torch.eye(size))
+
+    def fit(self, sample: Tensor, kept: float = 0.0) -> None:
+        """Fit the mean and covariance of the training vectors, (texts, size). Earlier ones keep the share `kept`."""
+        sample = sample.to(self.mean)
+        centred = sample - sample.mean(0)
+        covariance = centred.T @ centred / len(sample)
+        covariance.diagonal().add_(0.05 * covariance.diagonal().mean() + 1e-6)
+
+        old_root = torch.linalg.inv(self.whitener)
+        shift = sample.mean(0) - self.mean
+        covariance = covariance.lerp(old_root.T @ old_root, kept) + kept * (1 - kept) * shift.outer(shift)
+        variances, axes = torch.linalg.eigh(covariance)
+        self.mean.add_(shift, alpha=1 - kept)
+        self.whitener.copy_(axes * variances.clamp_min(1e-6).rsqrt())
+
+    def forward(self, batch: Batch, choices: Index, vectors: Tensor) -> Tensor:
+        """Return the log distance of each chosen candidate, and that of its prefix's newest message: (P, K, 2)."""
+        distances = ((vectors - self.mean) @ self.whitener).square().mean(1).log1p()
+        candidates = batch.candidates[choices]
+        newest = candidates.copy()  # for an empty prefix, the candidate counts twice
+        nonempty = batch.ends > batch.starts[batch.dialogues]
+        newest[nonempty] = batch.rows[batch.ends[nonempty] - batch.past_length - 1, None]
+        return distances[to_device(vectors.device, np.stack([candidates, newest], -1))]

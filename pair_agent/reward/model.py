@@ -1,7 +1,10 @@
-"""A PAIR model: an encoder, a network, label heads, a model of calls, the meaning check, and their calibration."""
+"""A PAIR model: an encoder, a network, label heads, a model of calls, the meaning check, and their calibration.
+
+The network has one of three architectures. All take a `Batch` and give a `NetworkOutput`, so one trainer serves them.
+"""
 
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +24,7 @@ from pair_agent.reward.layers import (
     RECALLS,
     SCOPES,
     CrossAttention,
+    Novelty,
     Overlap,
     Recall,
     TextFeatures,
@@ -28,7 +32,16 @@ from pair_agent.reward.layers import (
 )
 from pair_agent.reward.meaning import MeaningCheck
 from pair_agent.reward.scoring import VETO_COST, Calibration, Details, Signals
-from pair_agent.reward.text import SHAPE_BITS, Floats, Index, Text, Tokens, gather_segments, offsets_of, segment_ids
+from pair_agent.reward.text import (
+    SHAPE_BITS,
+    Floats,
+    Index,
+    Text,
+    Tokens,
+    gather_segments,
+    offsets_of,
+    segment_ids,
+)
 
 MASKED_LOGIT = -1e4
 """A pair that does not count has this fit logit."""
@@ -60,16 +73,21 @@ class NetworkOutput(NamedTuple):
     actions: Tensor  # (P, K, width) for the label heads
     answers: Tensor | None = None  # (observations, A) logits for "this message answers this candidate"
     history: HistoryCache | None = None
+    # `PairModel` adds these two.
+    labels: Sequence[Tensor] = ()  # (P, K, classes) logits for each label
+    novelty: Tensor | None = None  # (P, K, 2) of the candidate and of the newest message; training has no need of it
+
+
+def negative_mask(fit: Tensor, batch: Batch) -> Tensor:
+    """Mark each prefix's negatives: (P, A). Identical replies are never each other's negatives."""
+    return to_device(fit.device, batch.candidates[: len(batch.ends), None] != batch.candidates) & (fit > MASKED_LOGIT)
 
 
 class Prediction(NamedTuple):
-    """This is the network's output for some candidates of one prefix."""
+    """This is the network's output for the candidates of one prefix. Rows of padding may follow theirs."""
 
     numbers: Floats  # (candidates, 4) the first fields of `Signals`
     label_chances: list[Floats]  # (candidates, classes) for each label
-
-    def take(self, candidates: Sequence[int]) -> "Prediction":
-        return Prediction(self.numbers[candidates], [chances[candidates] for chances in self.label_chances])
 
 
 class PairModel(nn.Module):
@@ -79,7 +97,9 @@ class PairModel(nn.Module):
     def __init__(self, encoder: TextEncoder, config: ModelConfig, veto: Veto, dropout: float = 0.0) -> None:
         super().__init__()
         self.encoder, self.config, self.veto = encoder, config, veto
-        self.network: Network = NETWORKS[config.architecture](config, encoder.size, dropout)
+        self.network = NETWORKS[config.architecture](config, encoder.size, dropout)
+        self.reads_tokens = isinstance(self.network, _TextNetwork)
+        """Such a network runs the encoder on each prefix itself, in place of taking one vector for each message."""
         self.labels = LabelHeads(config, dropout)
         self.novelty = Novelty(encoder.size)
         self.calls: CallModel | None = None
@@ -113,8 +133,7 @@ class PairModel(nn.Module):
         text = Text.of(candidate)
         return text._replace(kind="action") if self.config.separate_encoders else text
 
-    def vectors_of(self, batch: Batch, recompute: bool = False) -> tuple[Batch, Tensor]:
-        """Return the batch and its table's vectors. `recompute` runs the encoder, whose tuning outdates the cache."""
+    def _vectors_of(self, batch: Batch, recompute: bool) -> tuple[Batch, Tensor]:
         if not recompute:
             return batch, to_device(self.encoder.backbone.device, batch.table.vectors).float()
         if not self.config.separate_encoders:
@@ -123,22 +142,21 @@ class PairModel(nn.Module):
         tokens, first = batch.table.tokens, batch.candidates.min()
         return batch, torch.cat([self.encoder(tokens[:first]), self.encoder(tokens[first:], of_actions=True)])
 
-    def forward(self, batch: Batch, choices: Index, vectors: Tensor) -> NetworkOutput:
-        return self.network(batch, choices, self.encoder, vectors)
+    def forward(self, batch: Batch, choices: Index, recompute: bool = False) -> NetworkOutput:
+        """`choices`, (P, K), picks each prefix's candidates. `recompute` runs a tuned encoder, as its cache is old."""
+        batch, vectors = self._vectors_of(batch, recompute)
+        output = self.network(batch, choices, self.encoder, vectors)
+        novelty = None if self.training else self.novelty(batch, choices, vectors)
+        return output._replace(labels=self.labels(output), novelty=novelty)
 
     @torch.no_grad()
     def predict(self, batch: Batch, choices: Index) -> tuple[list[Prediction], HistoryCache | None]:
-        """Run the network on the candidates that `choices`, (P, K), picks. Also return the history for a later turn."""
-        batch, vectors = self.vectors_of(batch)
-        output = self(batch, choices, vectors)
-        fit = output.fit.gather(1, to_device(vectors.device, choices))
-        numbers = (
-            torch.stack([fit, output.advantage, *self.novelty(batch, choices, vectors)], -1).cpu().double().numpy()
-        )
-        chances = [logits.softmax(-1).cpu().numpy() for logits in self.labels(output)]
-        return [
-            Prediction(row, [label[index] for label in chances]) for index, row in enumerate(numbers)
-        ], output.history
+        """Return a prediction for each prefix, and the history for a later turn."""
+        output = self(batch, choices)
+        fit = output.fit.gather(1, to_device(output.fit.device, choices))
+        numbers = torch.stack([fit, output.advantage, *output.novelty.unbind(-1)], -1).cpu().double().numpy()
+        chances = [logits.softmax(-1).cpu().numpy() for logits in output.labels]
+        return [Prediction(row, labels) for row, *labels in zip(numbers, *chances, strict=True)], output.history
 
     def details(
         self, prefix: Sequence[Message], candidates: Sequence[Message], prediction: Prediction, soundness: Floats | None
@@ -147,7 +165,8 @@ class PairModel(nn.Module):
         calls = self.calls
         risks = calls.excess_risks(prefix, candidates) if calls and calls.trust.any() else None
         after_tool = bool(prefix) and prefix[-1].role == "tool"
-        signals = Signals(*prediction.numbers.T)._replace(call_risks=risks, soundness=soundness, after_tool=after_tool)
+        numbers = prediction.numbers[: len(candidates)]
+        signals = Signals(*numbers.T)._replace(call_risks=risks, soundness=soundness, after_tool=after_tool)
         fields = self.calibration.apply(signals, calls.trust if calls else None)
         rows = [Details(zip(fields, values, strict=True)) for values in np.column_stack(list(fields.values())).tolist()]
         for index, details in enumerate(rows):
@@ -174,7 +193,7 @@ class LabelHeads(nn.ModuleList):
 
     def __init__(self, config: ModelConfig, dropout: float) -> None:
         super().__init__(
-            nn.Sequential(nn.Linear(2 * config.width, 64), nn.GELU(), nn.Dropout(dropout), nn.Linear(64, len(classes)))
+            nn.Sequential(*_dense(2 * config.width, 64, dropout), nn.Linear(64, len(classes)))
             for classes in config.labels.values()
         )
 
@@ -183,51 +202,7 @@ class LabelHeads(nn.ModuleList):
         return [head(torch.cat([output.prefixes.expand_as(output.actions), output.actions], -1)) for head in self]
 
 
-class Novelty(nn.Module):
-    """This measures how unlike the training logs a text is, by its Mahalanobis distance from them."""
-
-    mean: Tensor
-    whitener: Tensor
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(size))
-        self.register_buffer("whitener", torch.eye(size))
-
-    def fit(self, sample: Tensor, kept: float = 0.0) -> None:
-        """Fit the mean and covariance of the training vectors, (texts, size). Earlier ones keep the share `kept`."""
-        sample = sample.to(self.mean)
-        centred = sample - sample.mean(0)
-        covariance = centred.T @ centred / len(sample)
-        covariance.diagonal().add_(0.05 * covariance.diagonal().mean() + 1e-6)
-
-        old_root = torch.linalg.inv(self.whitener)
-        shift = sample.mean(0) - self.mean
-        covariance = covariance.lerp(old_root.T @ old_root, kept) + kept * (1 - kept) * shift.outer(shift)
-        variances, axes = torch.linalg.eigh(covariance)
-        self.mean.add_(shift, alpha=1 - kept)
-        self.whitener.copy_(axes * variances.clamp_min(1e-6).rsqrt())
-
-    def forward(self, batch: Batch, choices: Index, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the log distance of each chosen candidate, and that of its prefix's newest message: each (P, K)."""
-        distances = ((vectors - self.mean) @ self.whitener).square().mean(1).log1p()
-        candidates = batch.candidates[choices]
-        newest = candidates.copy()  # for an empty prefix, the candidate counts twice
-        nonempty = batch.ends > batch.starts[batch.dialogues]
-        newest[nonempty] = batch.rows[batch.ends[nonempty] - batch.past_length - 1, None]
-        return distances[to_device(vectors.device, candidates)], distances[to_device(vectors.device, newest)]
-
-
-class Network(nn.Module):
-    reads_tokens: ClassVar[bool] = False
-    """Such a network runs the encoder on each prefix itself, in place of taking one vector for each message."""
-
-    def forward(self, batch: Batch, choices: Index, encoder: TextEncoder, vectors: Tensor) -> NetworkOutput:
-        """`choices`, (P, K), picks the candidates that each prefix is asked about. `vectors` has the table's rows."""
-        raise NotImplementedError
-
-
-class TurnWiseNetwork(Network):
+class TurnWiseNetwork(nn.Module):
     """This is the default. One pass over a dialogue gives all its prefixes, and each meets every candidate."""
 
     def __init__(self, config: ModelConfig, vector_size: int, dropout: float) -> None:
@@ -241,8 +216,7 @@ class TurnWiseNetwork(Network):
         self.sequence = nn.LSTM(width, width, batch_first=True)
         # A running maximum never forgets that a detail was given, which an LSTM has to learn.
         self.notice, self.noticed = nn.Linear(width, width // 2), nn.Linear(width // 2, width, bias=False)
-        self.prefix = nn.Sequential(nn.Linear(2 * width, width), nn.GELU(), nn.Dropout(dropout))
-        self.action = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Dropout(dropout))
+        self.prefix, self.action = _dense(2 * width, width, dropout), _dense(width, width, dropout)
         self.overlap, self.recall = Overlap(width), Recall(width)
 
         self.prefix_shared, self.action_shared = nn.Linear(width, _SHARED), nn.Linear(width, _SHARED)
@@ -253,7 +227,7 @@ class TurnWiseNetwork(Network):
         self.prefix_fusion, self.action_fusion = nn.Linear(width, _FUSED), nn.Linear(width, _FUSED)
         self.evidence_fusion = nn.Linear(_EVIDENCE + SCOPES, _FUSED)
         nn.init.normal_(self.evidence_fusion.weight, std=0.4)  # or these few inputs are drowned out by the many
-        self.fusion = nn.Sequential(nn.Linear(4 * _FUSED, _FUSED), nn.GELU(), nn.Dropout(dropout), nn.Linear(_FUSED, 1))
+        self.fusion = nn.Sequential(*_dense(4 * _FUSED, _FUSED, dropout), nn.Linear(_FUSED, 1))
         self.attention = CrossAttention(width, _FUSED) if config.fusion == "cross-attention" else None
 
     def forward(self, batch: Batch, choices: Index, encoder: TextEncoder, vectors: Tensor) -> NetworkOutput:
@@ -305,9 +279,8 @@ class TurnWiseNetwork(Network):
         if past:
             messages, directions = torch.cat([past.states, messages]), torch.cat([past.directions, directions])
             hashes, owned_by = np.append(past.hashes, hashes), np.append(past.owners, owned_by)
-        return prefixes, HistoryCache(
-            messages, directions, hashes, owned_by, torch.stack(recurrent), peaks[:, -1].clone()
-        )
+        last_peaks = peaks[:, -1].clone()
+        return prefixes, HistoryCache(messages, directions, hashes, owned_by, torch.stack(recurrent), last_peaks)
 
     def _padded(self, batch: Batch, messages: Tensor) -> tuple[Tensor, Index]:
         """Pad to (D, length, width), with the empty prefix at position 0. Also return each prefix's flat index."""
@@ -321,10 +294,8 @@ class TurnWiseNetwork(Network):
         return to_device(self.role.device, indices.astype(np.int64))
 
 
-class _TextNetwork(Network):
+class _TextNetwork(nn.Module):
     """Such a network reads a history as one text, of which it keeps the newest tokens."""
-
-    reads_tokens = True
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -355,9 +326,8 @@ class FlatNetwork(_TextNetwork):
         self.offset = nn.Linear(vector_size, 1)
         self.prefix, self.action = (_dense(vector_size, width, dropout) for _ in range(2))
         self.attention = CrossAttention(width, _FUSED) if config.fusion == "cross-attention" else None
-        self.fusion = nn.Sequential(
-            _dense(3 * width + _FUSED * bool(self.attention), width, dropout), nn.Linear(width, 1)
-        )
+        inputs = 3 * width + (_FUSED if self.attention else 0)
+        self.fusion = nn.Sequential(_dense(inputs, width, dropout), nn.Linear(width, 1))
 
     def forward(self, batch: Batch, choices: Index, encoder: TextEncoder, vectors: Tensor) -> NetworkOutput:
         histories, candidates = self.texts(batch, encoder)
@@ -397,7 +367,7 @@ class CrossNetwork(_TextNetwork):
         return NetworkOutput(fit.view(len(choices), -1), advantages[chosen], pairs[chosen], pairs[chosen])
 
 
-def _dense(inputs: int, width: int, dropout: float) -> nn.Module:
+def _dense(inputs: int, width: int, dropout: float) -> nn.Sequential:
     return nn.Sequential(nn.Linear(inputs, width), nn.GELU(), nn.Dropout(dropout))
 
 
@@ -418,8 +388,4 @@ def _mean_pool(
     return functional.layer_norm(sums, (encoder.size,)), tokens, mask
 
 
-NETWORKS: dict[str, type[TurnWiseNetwork | FlatNetwork | CrossNetwork]] = {
-    "turn-wise": TurnWiseNetwork,
-    "flat": FlatNetwork,
-    "cross": CrossNetwork,
-}
+NETWORKS = {"turn-wise": TurnWiseNetwork, "flat": FlatNetwork, "cross": CrossNetwork}

@@ -77,7 +77,7 @@ class PrefixFeatures:
 
     def chunks(self, dialogues: Index, with_action: bool) -> Iterator[tuple[Index, NDArray[np.float32]]]:
         """Yield the actions of whole dialogues, and their features: (actions, features). The first feature is 1."""
-        counts = np.diff(self.turns.action_starts)[dialogues]
+        counts = self.turns.action_counts[dialogues]
         chunk_of = np.cumsum(counts) // _CHUNK_ACTIONS
         for chunk in np.split(dialogues, np.flatnonzero(np.diff(chunk_of)) + 1):
             if len(chunk):
@@ -117,11 +117,15 @@ class _FoldSums:
 def cross_fit(features: PrefixFeatures, rewards: Floats, returns: Floats, gamma: float, q: bool = False) -> Floats:
     """Predict V of each action's prefix, or with `q`, Q of prefix and action. NaN `returns` give NaN.
 
+    Both are cross-fitted, so that no dialogue is judged by a model that saw its outcome. They are ridge regressions:
+    logs give one noisy label for a whole dialogue, which a linear model uses better than a network does, and one pass
+    gathers the sums that all folds need.
+
     V is regressed on returns. Q is the fixed point of fitted Q evaluation, Q <- reward + gamma * Q(next), which for a
     linear model is one system of equations.
     """
     turns = features.turns
-    labelled = np.isfinite(returns[turns.action_starts[:-1]])
+    labelled = np.isfinite(turns.totals(returns))
     folds = np.where(turns.logs.splits == "train", (turns.logs.clusters % FOLDS).astype(int), FOLDS)
     members = [np.flatnonzero(labelled & (folds == fold)) for fold in range(FOLDS + 1)]
     values = np.full(len(returns), np.nan)
@@ -176,7 +180,8 @@ def _best_penalty(folds: list[_FoldSums]) -> float:
     return _PENALTIES[errors.argmin()]
 
 
-class Evidence(NamedTuple):
+@dataclass(frozen=True)
+class Evidence:
     trust: float
     """This is the slope of the labels on the predictions, shrunk by its doubt. It is 0 if chance could explain it."""
     correlation: float

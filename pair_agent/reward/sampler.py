@@ -1,4 +1,7 @@
-"""Training batches: what is in each, and in which order they come."""
+"""Training batches: the logged actions and the negatives that are in each, and in which order they come.
+
+Other logged replies and user messages are negatives as they are. `make_negatives` makes those that no log holds.
+"""
 
 import math
 import random
@@ -6,6 +9,7 @@ import string
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, count, islice
 from typing import NamedTuple, Self
 
@@ -16,7 +20,7 @@ from scipy.cluster.vq import kmeans2
 from pair_agent.dialogue import ROLES, Dialogue, Message
 from pair_agent.reward.advantages import Advantages, Purpose, Source
 from pair_agent.reward.config import ResolvedConfig, TrainConfig
-from pair_agent.reward.data import Batch, Classes, EncodedLogs, Turns, class_indices
+from pair_agent.reward.data import Batch, EncodedLogs, Turns
 from pair_agent.reward.near_misses import NearMissMaker, sound_actions
 from pair_agent.reward.text import SHAPE_BITS, Floats, Index, Mask, gather_segments, segment_ids
 
@@ -37,52 +41,32 @@ _NEAR_MISSES = {"invented_value": 0.6, "false_success": 0.2, "stalling": 0.2}
 """An action's near miss is of one of these kinds, with these odds among those that apply to it."""
 
 
-@dataclass(frozen=True)
-class Negatives:
-    junk: list[Message]
-    """These replies are wrong after any prefix."""
-    swaps: list[Message]
-    """These near misses are each wrong in the place of one logged action."""
-    swap_of: Index
-    """Each action's near miss has this index in `swaps`, or -1 if there is none."""
-
-    @property
-    def messages(self) -> list[Message]:
-        return self.junk + self.swaps
+class Negatives(NamedTuple):
+    junk: list[Message]  # these are wrong after any prefix
+    swaps: list[Message]  # these near misses are each wrong in the place of one logged action
+    swap_of: Index  # (actions,) the index in `swaps` of each action's near miss, or -1 if it has none
 
 
 @dataclass(frozen=True)
-class EncodedDataset:
+class EncodedDataset(Source):
     """This is one source of logs, with all that it teaches about each action."""
 
-    purpose: Purpose
     encoded: EncodedLogs
     negatives: Negatives
     advantages: Advantages
     weights: Floats  # (actions,)
-    teaches_fit: Mask  # (actions,) an empty action, or one whose tool failed, shows nothing that belongs there
     labels: Index  # (actions, labels)
 
-    @classmethod
-    def of(
-        cls,
-        source: Source,
-        encoded: EncodedLogs,
-        negatives: Negatives,
-        advantages: Advantages,
-        classes: Classes,
-        config: TrainConfig,
-    ) -> Self:
-        weights = template_weights(encoded, config.template_damping)
-        has_words = np.diff(encoded.table.offsets)[encoded.rows[source.turns.actions]] > 0
-        teaches_fit = has_words & (source.feedback.labels["tool_error"] != 1)
-        return cls(
-            source.purpose, encoded, negatives, advantages, weights, teaches_fit, class_indices(source.turns, classes)
-        )
+    @cached_property
+    def teaches_fit(self) -> Mask:
+        """An empty action, or one whose tool failed, shows nothing that belongs there."""
+        has_words = np.diff(self.encoded.table.offsets)[self.encoded.rows[self.turns.actions]] > 0
+        return has_words & (self.feedback.labels["tool_error"] != 1)
 
-    @property
-    def turns(self) -> Turns:
-        return self.encoded.turns
+
+def count_new(datasets: Sequence[EncodedDataset], split: str) -> int:
+    """Count a split's dialogues, but for replayed ones, which the earlier model has counted."""
+    return sum(len(dataset.turns.split(split)) for dataset in datasets if dataset.purpose != "replay")
 
 
 class BatchSizes(NamedTuple):
@@ -137,7 +121,7 @@ class BatchSampler:
     def __init__(self, dataset: EncodedDataset, dialogues: Index, sizes: BatchSizes, seed: int) -> None:
         self.dataset, self.dialogues, self._sizes, self._seed = dataset, dialogues, sizes, seed
         self._junk_rows, self._swap_rows = np.split(dataset.encoded.extra_rows, [len(dataset.negatives.junk)])
-        self._action_counts = np.diff(dataset.turns.action_starts)[dialogues]
+        self._action_counts = dataset.turns.action_counts[dialogues]
         self._lengths = np.diff(dataset.turns.starts)[dialogues]
         actions = int(self._action_counts.clip(max=sizes.max_actions).sum())
         self._topics = self._find_topics(min(len(dialogues), actions // (sizes.actions * _BATCHES_PER_TOPIC), 500))
@@ -188,10 +172,8 @@ class BatchSampler:
         weights = target_weights = dataset.weights[actions]
         if dataset.advantages.weights is not None:
             target_weights = weights * dataset.advantages.weights[actions]
-        weights = weights * dataset.teaches_fit[actions]
-        return TrainingBatch(
-            inputs, choices, actions, swapped, targets, weights, target_weights, dataset.labels[actions]
-        )
+        weights, labels = weights * dataset.teaches_fit[actions], dataset.labels[actions]
+        return TrainingBatch(inputs, choices, actions, swapped, targets, weights, target_weights, labels)
 
     def _choices(self, prefixes: int, candidates: int, swapped: Index, rng: np.random.Generator) -> Index:
         own = np.arange(prefixes)[:, None]
@@ -233,9 +215,8 @@ def plan_batches(
     """Decide every batch of a run in advance, so that it is the same after an interruption."""
     sizes = BatchSizes.for_training(config, device)
     samplers = {each.purpose: BatchSampler(each, each.turns.split("train"), sizes, config.seed) for each in datasets}
-    epochs = _plan_epochs(samplers["main"], samplers.get("expert"), samplers.get("replay"), config)
     earlier = samplers.get("replay", samplers["main"]).plan(0) if config.start_from else []
-    return Schedule(epochs, _plan_validation(datasets, config, rng), earlier)
+    return Schedule(_plan_epochs(samplers, config), _plan_validation(datasets, config, rng), earlier)
 
 
 def plan_folds(datasets: Sequence[EncodedDataset], config: ResolvedConfig, device: torch.device) -> list[Schedule]:
@@ -254,15 +235,13 @@ def plan_folds(datasets: Sequence[EncodedDataset], config: ResolvedConfig, devic
             if not trained_on.all():
                 held_out += BatchSampler(dataset, dialogues[~trained_on], measuring_sizes, config.seed).plan(0)
         if held_out and "main" in samplers:
-            epochs = _plan_epochs(samplers["main"], samplers.get("expert"), samplers.get("replay"), config)
-            schedules.append(Schedule(epochs, held_out, []))
+            schedules.append(Schedule(_plan_epochs(samplers, config), held_out, []))
     return schedules
 
 
-def _plan_epochs(
-    main: BatchSampler, expert: BatchSampler | None, replay: BatchSampler | None, config: ResolvedConfig
-) -> list[list[BatchSpec]]:
+def _plan_epochs(samplers: dict[Purpose, BatchSampler], config: ResolvedConfig) -> list[list[BatchSpec]]:
     """Put expert logs first, easy turns first, and old logs among the new."""
+    main, expert, replay = samplers["main"], samplers.get("expert"), samplers.get("replay")
     rehearsals = chain.from_iterable(map(replay.plan, count())) if replay else iter(())
     epochs = []
     for epoch in range(config.epochs):
@@ -292,9 +271,7 @@ def _plan_validation(
     for dataset in datasets:
         dialogues = rng.permutation(dataset.turns.split(split))
         if len(dialogues):
-            has_target = np.logical_or.reduceat(
-                np.isfinite(dataset.advantages.targets), dataset.turns.action_starts[:-1]
-            )
+            has_target = dataset.turns.totals(np.isfinite(dataset.advantages.targets)) > 0
             dialogues = dialogues[np.argsort(~has_target[dialogues], kind="stable")]
             dialogues = np.sort(dialogues[: _VALIDATION_DIALOGUES[config.architecture]])
             specs += BatchSampler(dataset, dialogues, BatchSizes.for_validation(config), config.seed).plan(0)

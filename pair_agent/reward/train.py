@@ -7,38 +7,46 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import orjson
 import torch
 
 from pair_agent.logs.corpus import Logs
-from pair_agent.logs.ratings import judges_of, read_ratings, with_judged_outcomes
+from pair_agent.logs.ratings import Ratings, read_ratings, with_judged_outcomes
 from pair_agent.processes import Processes
 from pair_agent.progress import say
-from pair_agent.reward.advantages import Purpose, Source, estimate_advantages, read_source, with_ratings
+from pair_agent.reward.advantages import Source, estimate_advantages, read_source, with_ratings
 from pair_agent.reward.call_model import CallModel, fit_call_model
 from pair_agent.reward.config import ResolvedConfig, TrainConfig
-from pair_agent.reward.data import Classes, Turns, VectorCache, Veto, encode, find_labels, read_turns
+from pair_agent.reward.data import Classes, Turns, VectorCache, Veto, class_indices, encode, find_labels, read_turns
 from pair_agent.reward.defaults import check_readable, load_encoder, resolve_defaults
 from pair_agent.reward.encoder import PRECISIONS, TextEncoder, tuned
 from pair_agent.reward.io import (
     CARD,
+    SUMMARY,
     Summary,
-    Weights,
     has_own_readme,
     model_card,
     save_importance,
     save_model,
     save_seen,
-    write_summary,
 )
 from pair_agent.reward.layers import build_vocabulary
 from pair_agent.reward.meaning import MeaningCheck
 from pair_agent.reward.model import ModelConfig, PairModel, TurnWiseNetwork
-from pair_agent.reward.regression import FOLDS, Evidence
-from pair_agent.reward.sampler import EncodedDataset, Schedule, make_negatives, plan_batches, plan_folds
+from pair_agent.reward.regression import FOLDS
+from pair_agent.reward.sampler import (
+    EncodedDataset,
+    Schedule,
+    count_new,
+    make_negatives,
+    plan_batches,
+    plan_folds,
+    template_weights,
+)
 from pair_agent.reward.text import TextTable
 from pair_agent.reward.trainer import Trainer, TrainingRun
 from pair_agent.reward.update import WarmStart, measure_importance
-from pair_agent.reward.validation import Validation
+from pair_agent.reward.validation import Validation, calibrate
 from pair_agent.runs import SETTINGS
 
 _VOCABULARY_TEXTS = 150_000
@@ -73,30 +81,27 @@ def _train(logs: Any, given: TrainConfig, run: TrainingRun, processes: Processes
     # 1. Load the logs, and the model to start from.
     base = WarmStart.load(given.start_from) if given.start_from else None
     given = base.inherit(given) if base else given
-    sources = _load_sources(logs, given)
-    finished = run.open(sources, origin=base.digest if base else "")
+    updated = base if given.is_update else None
+    ratings = read_ratings(given.ratings)
+    sources = _load_sources(logs, ratings, given)
+    finished = run.open(sources, ratings, origin=base.digest if base else "")
 
     # 2. Resolve the settings that depend on the logs.
     config = resolve_defaults(given, sources, processes.device)
+    all_logs = [source.turns.logs for source in sources]
     if finished:
         say("This run has already finished.")
-        return Trained(finished, sources[0].turns.logs, config)
-    classes, veto = find_labels([source.turns.logs for source in sources], config, base.known_labels if base else None)
+        return Trained(finished, all_logs[0], config)
+    known = (base.model.config.labels, base.model.veto) if base else ({}, Veto())
+    classes, veto = find_labels(all_logs, config, *known)
 
     # 3. Make negatives, and encode each distinct text once. 4. Estimate each action's advantage.
     torch.manual_seed(config.seed)
-    encoder = _prepare_encoder(sources[0].turns.logs, base, config, processes.device)
+    encoder = _prepare_encoder(all_logs[0], base, config, processes.device)
     encoder.whole_numbers = run.whole_numbers
     meaning = _meaning_check(base) if config.meaning_check else None
     cache = VectorCache(encoder, config.cache_dir, processes)
-    datasets = []
-    for source in sources:
-        negatives = make_negatives(source.turns, config.seed)
-        encoded = encode(source.turns, cache, negatives.messages, with_tokens=config.needs_tokens)
-        advantages = estimate_advantages(source, encoded, config)
-        if source.purpose == "main":
-            advantages = with_ratings(source.turns, advantages, config.ratings)
-        datasets.append(EncodedDataset.of(source, encoded, negatives, advantages, classes, config))
+    datasets = [_make_dataset(source, ratings, classes, cache, config) for source in sources]
 
     # 5. Fit the network, and the model of tool calls.
     rng = np.random.default_rng(config.seed)
@@ -105,49 +110,43 @@ def _train(logs: Any, given: TrainConfig, run: TrainingRun, processes: Processes
     with tuned(encoder, config.tuning, config.lora_rank) as encoder_weights:
         model.to(processes.device)
         ewc = None
-        if base and config.is_update and config.ewc:
-            ewc = base.ewc_penalty(model, encoder_weights, schedule.earlier, config.ewc)
+        if updated and config.ewc:
+            ewc = updated.ewc_penalty(model, encoder_weights, schedule.earlier, config.ewc)
         trainer = Trainer(model, encoder_weights, ewc, config, processes)
-        untrained = deepcopy(model.learned.state_dict()) if config.cross_validate else {}
         trainer.fit(schedule, run)
     earlier_calls = base.earlier_calls(config.is_update) if base else CallModel.empty()
-    model.calls, evidence = fit_call_model([source.turns for source in sources], earlier_calls, config.seed)
+    model.calls, call_evidence = fit_call_model([source.turns for source in sources], earlier_calls, config.seed)
     model.meaning = meaning and meaning.to(processes.device)
 
-    # 6. Calibrate the score on held-out dialogues.
+    # 6. Calibrate the score on held-out dialogues. With replay, those cover an earlier model's logs too.
     torch.manual_seed(config.seed)
-    _fit_novelty(model, novelty_texts, datasets, base, config)
+    vectors = encoder(novelty_texts.tokens) if config.tunes_encoder else torch.from_numpy(novelty_texts.vectors)
+    model.novelty.fit(vectors, kept=updated.familiar_share(count_new(datasets, "train")) if updated else 0)
     validation = trainer.validate(schedule.validation, recompute=config.tunes_encoder)
-    judge = _judge(trainer, validation, datasets, untrained)
-    evidence = (judge.evidence() if judge else {}) | evidence
-    _calibrate(model, validation, judge, evidence.get("outcome"), datasets, base, config)
+    judge = _judge(trainer, validation, datasets)
+    calibrate(model, validation, judge, datasets, earlier=None if config.replay else updated)
 
     # 7. Save.
-    summary = _summarise(model, validation, evidence, datasets, base, config, config.description or _file_names(logs))
-    run.publish(lambda folder: _save(folder, trainer, summary, schedule, sources, base, run))
-    return Trained(summary, sources[0].turns.logs, config)
+    evidence = (judge.evidence() if judge else {}) | call_evidence
+    description = _describe_logs(logs, ratings, config)
+    summary = _summarise(trainer, validation, datasets, updated, description, evidence=evidence, run=run.name)
+    run.publish(lambda folder: _save(folder, trainer, summary, schedule, all_logs, base, run))
+    return Trained(summary, all_logs[0], config)
 
 
-def _load_sources(logs: Any, config: TrainConfig) -> list[Source]:
-    read_ratings(config.ratings)  # a bad sheet is refused before the logs are read
-    sources = [_load_source("main", logs, config)]
+def _load_sources(logs: Any, ratings: Ratings, config: TrainConfig) -> list[Source]:
+    turns = _with_validation(read_turns(logs, config))
+    sources = [read_source("main", replace(turns, logs=with_judged_outcomes(turns.logs, ratings)), config)]
     if config.expert_logs:
         say("The expert logs:")
         no_outcomes = dict.fromkeys(("outcome_field", "outcome_file", "turn_reward_field"))
-        sources.append(
-            _load_source("expert", config.expert_logs, config.model_copy(update={"expert": True} | no_outcomes))
-        )
+        settings = config.model_copy(update={"expert": True} | no_outcomes)
+        sources.append(read_source("expert", _with_validation(read_turns(config.expert_logs, settings)), settings))
     if config.replay:
         say("The replay logs:")
-        sources.append(_load_source("replay", config.replay, config.model_copy(update={"expert": True})))
+        settings = config.model_copy(update={"expert": True})
+        sources.append(read_source("replay", _with_validation(read_turns(config.replay, settings)), settings))
     return sources
-
-
-def _load_source(purpose: Purpose, logs: Any, config: TrainConfig) -> Source:
-    turns = _with_validation(read_turns(logs, config))
-    if purpose == "main":
-        turns = replace(turns, logs=with_judged_outcomes(turns.logs, config.ratings))
-    return read_source(purpose, turns, config)
 
 
 def _with_validation(turns: Turns) -> Turns:
@@ -182,6 +181,21 @@ def _meaning_check(base: WarmStart | None) -> MeaningCheck:
     return base.model.meaning if base and base.model.meaning else MeaningCheck.pretrained()
 
 
+def _make_dataset(
+    source: Source, ratings: Ratings, classes: Classes, cache: VectorCache, config: ResolvedConfig
+) -> EncodedDataset:
+    turns = source.turns
+    negatives = make_negatives(turns, config.seed)
+    encoded = encode(turns, cache, negatives.junk + negatives.swaps, with_tokens=config.needs_tokens)
+    advantages = estimate_advantages(source, encoded, config)
+    if ratings and source.purpose == "main":
+        advantages = with_ratings(turns, advantages, ratings)
+    weights, labels = template_weights(encoded, config.template_damping), class_indices(turns, classes)
+    return EncodedDataset(
+        **vars(source), encoded=encoded, negatives=negatives, advantages=advantages, weights=weights, labels=labels
+    )
+
+
 def _build_model(
     encoder: TextEncoder,
     datasets: Sequence[EncodedDataset],
@@ -212,82 +226,46 @@ def _build_model(
     return model, texts.take(rng.permutation(len(texts))[:novelty_texts])
 
 
-def _fit_novelty(
-    model: PairModel,
-    texts: TextTable,
-    datasets: Sequence[EncodedDataset],
-    base: WarmStart | None,
-    config: ResolvedConfig,
-) -> None:
-    vectors = model.encoder(texts.tokens) if config.tunes_encoder else torch.from_numpy(texts.vectors)
-    kept = 0.0
-    if base and config.is_update:  # what was familiar stays so
-        new = _count_new(datasets, "train")
-        kept = max(0.5, 1 - new / (new + base.summary.training_dialogues))
-    model.novelty.fit(vectors, kept)
-
-
-def _judge(
-    trainer: Trainer, validation: Validation, datasets: Sequence[EncodedDataset], untrained: Weights
-) -> Validation | None:
+def _judge(trainer: Trainer, validation: Validation, datasets: Sequence[EncodedDataset]) -> Validation | None:
     """Return results on groups whose outcomes neither trained the network nor chose its epoch, if there are any."""
-    model, config, processes = trainer.model, trainer.config, trainer.processes
-    if not config.cross_validate:
-        return validation.half(chooses_epoch=False) if _count_new(datasets, "validation") else None
-    trained, folds = deepcopy(model.learned.state_dict()), []
-    for schedule in plan_folds(datasets, config, processes.device):
-        model.learned.load_state_dict(untrained)
-        fold_trainer = Trainer(model, [], trainer.penalty, config, processes)
-        folds.append(fold_trainer.fit_fold(schedule, trainer.state.best_epoch + 1))
-    model.learned.load_state_dict(trained)
+    if not trainer.config.cross_validate:
+        return validation.half(chooses_epoch=False) if count_new(datasets, "validation") else None
+    folds = trainer.cross_validate(plan_folds(datasets, trainer.config, trainer.processes.device))
     return Validation.pooled(folds, like=validation) if folds else None
 
 
-def _calibrate(
-    model: PairModel,
-    validation: Validation,
-    judge: Validation | None,
-    of_outcomes: Evidence | None,
-    datasets: Sequence[EncodedDataset],
-    base: WarmStart | None,
-    config: ResolvedConfig,
-) -> None:
-    """Set all the numbers of the score's formula, and the quantiles of the score."""
-    advantages = next((each.advantages for each in datasets if each.advantages.scale), datasets[0].advantages)
-    model.calibration = validation.calibrate(advantages, judge)
-    validation.calibrate_whole_score(model, datasets[0].turns, of_outcomes)
-    if base and config.is_update and not config.replay:  # with replay, the validation has covered the old logs too
-        held_out = _count_new(datasets, "validation")
-        with_outcomes = validation.dialogues_with_outcomes if held_out else 0
-        model.calibration = base.blend_calibration(model.calibration, held_out, with_outcomes)
-        if held_out < base.summary.validation_dialogues:
-            model.score_quantiles = base.model.score_quantiles
+def _describe_logs(logs: Any, ratings: Ratings, config: TrainConfig) -> str:
+    """Say for the model card what the logs are: by default, the names of their first three files."""
+    given = logs if isinstance(logs, list | tuple) else [logs]
+    names = [Path(source).name for source in given[:4] if isinstance(source, str | Path) and str(source) != "-"]
+    files = ", ".join(filter(None, names[:3])) + (" and more" if names[3:] else "")
+    description = config.description or files or "logs without a name"
+    return f"{description}, with labels by the model {', '.join(ratings.judges)}" if ratings.judges else description
 
 
 def _summarise(
-    model: PairModel,
+    trainer: Trainer,
     validation: Validation,
-    evidence: dict[str, Evidence],
     datasets: Sequence[EncodedDataset],
-    base: WarmStart | None,
-    config: ResolvedConfig,
+    updated: WarmStart | None,
     description: str,
+    **more: Any,
 ) -> Summary:
-    before = base.summary if base and config.is_update else Summary(config.encoder, 0, 0, None, None)
-    held_out = _count_new(datasets, "validation")
-    if judges := judges_of(config.ratings):
-        description += f", with labels by the model {', '.join(judges)}"
+    model, encoder = trainer.model, trainer.config.encoder
+    before = updated.summary if updated else Summary(encoder, 0, 0, None, None)
+    held_out = count_new(datasets, "validation")
     descriptions = dict.fromkeys(filter(None, [before.trained_on, description]))
     return Summary(
-        encoder=config.encoder,
-        training_dialogues=before.training_dialogues + _count_new(datasets, "train"),
+        encoder=encoder,
+        training_dialogues=before.training_dialogues + count_new(datasets, "train"),
         validation_dialogues=before.validation_dialogues + held_out,
         selection=float(validation.selection.mean()) if held_out and len(validation.selection) else None,
         trust=model.calibration.trust if model.calibration.advantage_scale else None,
         trained_on="; then ".join(descriptions),
         labels=validation.label_accuracies(model.config.labels) if held_out else {},
-        evidence=evidence,
         fit_weight=model.calibration.fit_weight,
+        epochs=[row for row in trainer.state.rows if "training_loss" in row],
+        **more,
     )
 
 
@@ -296,28 +274,15 @@ def _save(
     trainer: Trainer,
     summary: Summary,
     schedule: Schedule,
-    sources: Sequence[Source],
+    all_logs: Sequence[Logs],
     base: WarmStart | None,
     run: TrainingRun,
 ) -> None:
     model, config = trainer.model, trainer.config
     save_importance(measure_importance(model, schedule.epochs[-1], config.tunes_encoder, base), folder)
     save_model(model.cpu(), folder)
-    save_seen(folder, [source.turns.logs for source in sources], base.folder if base else None)
+    save_seen(folder, all_logs, base.folder if base else None)
     config.save(folder / SETTINGS)
-    epochs = [row for row in trainer.state.rows if "training_loss" in row]
-    write_summary(summary, folder, run=run.name, epochs=epochs)
+    (folder / SUMMARY).write_bytes(orjson.dumps(summary, option=orjson.OPT_INDENT_2))
     if not has_own_readme(run.output.path):
         (folder / CARD).write_text(model_card(summary, model, config.tuning), encoding="utf-8", errors="replace")
-
-
-def _count_new(datasets: Sequence[EncodedDataset], split: str) -> int:
-    """Count a split's dialogues, but for replayed ones, which the earlier model has counted."""
-    return sum(len(dataset.turns.split(split)) for dataset in datasets if dataset.purpose != "replay")
-
-
-def _file_names(logs: Any) -> str:
-    given = logs if isinstance(logs, list | tuple) else [logs]
-    names = [Path(source).name for source in given[:4] if isinstance(source, str | Path) and str(source) != "-"]
-    first_three = ", ".join(filter(None, names[:3]))
-    return f"{first_three} and more" if names[3:] else first_three or "logs without a name"

@@ -1,4 +1,4 @@
-"""The training loop. `Trainer.state_dict` is its whole state, so an interrupted run goes on exactly."""
+"""The training loop, and the run that it belongs to. An interrupted run goes on exactly, from `Trainer.state_dict`."""
 
 import math
 import shutil
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from xxhash import xxh3_64
 
 from pair_agent.errors import PairError
-from pair_agent.logs.ratings import read_ratings
+from pair_agent.logs.ratings import Ratings
 from pair_agent.processes import Processes
 from pair_agent.progress import console, progress, say
 from pair_agent.reward.advantages import Source
@@ -58,114 +58,6 @@ _ALWAYS_HASHED = """
 """Stored checkpoints are named by these settings, in this order. Any other counts only when it is off its default."""
 
 
-class TrainingRun:
-    """Every process has one. Only the main process touches the folder, and the others wait for it."""
-
-    def __init__(self, output: str | Path, config: TrainConfig, processes: Processes) -> None:
-        self.output = OutputFolder(output, MODEL_FOLDER)
-        self.started = time.monotonic()
-        self.name = ""
-        self.checkpoint: dict[str, Any] | None = None
-        self._config, self._processes = config, processes
-        self._origin = ""
-
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Lock the output. A bad output or tracker is refused here, before anything slow."""
-        config = self._config
-        with ExitStack() as stack:
-            self._processes.run_on_main(lambda: stack.enter_context(self.output.locked()))
-            self._processes.run_on_main(lambda: self.output.check_free(config.overwrite or config.resume))
-            tracker_classes(config.tracker)
-            yield
-
-    def open(self, sources: Sequence[Source], origin: str) -> Summary | None:
-        """Name the run, and read its checkpoint. With --resume, return its summary if it has finished already.
-
-        `origin` tells apart the models that an update may have started from under one name.
-        """
-        self.name = run_name(sources, self._config, self._processes.world_size)
-        self._origin = origin
-        if self._config.resume and (summary := self._processes.run_on_main(self._finished)):
-            return summary
-        self.checkpoint = self._processes.run_on_main(self._read_checkpoint)
-        return None
-
-    @property
-    def whole_numbers(self) -> bool:
-        """A run goes on hashing numbers as it began, which for a checkpoint that does not say is digit by digit."""
-        return self.checkpoint is None or self.checkpoint.get("whole_numbers", False)
-
-    def take_checkpoint(self) -> dict[str, Any]:
-        """Hand over the checkpoint, so that its memory can be freed."""
-        checkpoint, self.checkpoint = self.checkpoint, None
-        assert checkpoint is not None
-        return checkpoint
-
-    def save_checkpoint(self, state: dict[str, Any]) -> None:
-        save_checkpoint(self._workspace / _CHECKPOINT, {"origin": self._origin} | state)
-
-    def open_metrics(self, rows: list[dict[str, float]]) -> MetricsLog:
-        return MetricsLog(self._workspace if self._processes.is_main_process else None, rows, self._config.tracker)
-
-    def publish(self, write: Callable[[Path], None]) -> None:
-        """Have `write` fill a folder with the model, whose files then replace those of the output."""
-
-        def publish_on_main() -> None:
-            with self.output.publish(self.name) as draft:
-                write(draft)
-                shutil.copy(self._workspace / METRICS, draft)
-                if (self._workspace / TRACKERS).is_dir():
-                    shutil.copytree(self._workspace / TRACKERS, draft / TRACKERS)
-
-        self._processes.run_on_main(publish_on_main)
-
-    @property
-    def _workspace(self) -> Path:
-        return self.output.workspace(self.name)
-
-    def _finished(self) -> Summary | None:
-        if self.output.holds_result():
-            summary, fields = read_summary(self.output.path)
-            if fields.get("run") == self.name:
-                return summary
-            if self.name not in self.output.checkpointed_runs():  # or else the run was begun with permission
-                self.output.check_free(self._config.overwrite)
-        return None
-
-    def _read_checkpoint(self) -> dict[str, Any] | None:
-        runs = self.output.checkpointed_runs()
-        if self.name not in runs:
-            if runs and self._config.resume:
-                raise PairError(
-                    f"The unfinished run in {self.output.path} had other logs, settings or processes. Repeat its "
-                    "command, or leave out --resume to start anew."
-                )
-            return None
-        path = self._workspace / _CHECKPOINT
-        state = load_checkpoint(path)
-        if state["origin"] != self._origin:
-            raise PairError(f"The --from model has changed since {path} was saved. Delete that to start anew.")
-        return state
-
-
-def run_name(sources: Sequence[Source], config: TrainConfig, world_size: int) -> str:
-    """Hash all that decides the model. The settings count as they were given, before any default is resolved."""
-    given = config.model_dump(mode="json")
-    settings = {name: given[name] for name in _ALWAYS_HASHED.split()}
-    settings |= config.model_dump(mode="json", exclude=_NOT_HASHED, exclude_defaults=True)
-    settings["accumulate"] *= world_size  # two processes take the steps that one takes with --accumulate 2
-    digest = xxh3_64(repr((settings, read_ratings(config.ratings))).encode())
-    for source in sources:
-        logs = source.turns.logs
-        for values in (logs.digests, logs.clusters, logs.splits.astype("U2"), source.rewards, source.turns.given):
-            digest.update(values.tobytes())
-        if config.label_field:
-            for dialogue in logs:
-                digest.update(repr([message.labels for message in dialogue.messages]).encode())
-    return digest.hexdigest()
-
-
 @dataclass
 class TrainerState:
     step: int = 0
@@ -200,6 +92,7 @@ class Trainer:
         self.weights = [*model.learned.parameters(), *encoder_weights]
         self.average = _clone(self.weights)
         self.best = _clone(self.weights)
+        self._untrained = _clone(self.weights) if config.cross_validate else []
         self._encoder_weights = encoder_weights
         self._batches_per_step = config.accumulate * processes.world_size
         self.optimiser = _make_optimiser(model, encoder_weights, config, self._batches_per_step)
@@ -214,10 +107,11 @@ class Trainer:
             self._tuned_from = 1 - config.tuning_share
             self._settled_from = max(self._settled_from, self._tuned_from)
 
-    def fit(self, schedule: Schedule, run: TrainingRun) -> None:
+    def fit(self, schedule: Schedule, run: "TrainingRun") -> None:
         """Train from the run's checkpoint, if it has one, and leave the best epoch's weights in the model."""
         if run.checkpoint:
-            self.load_state_dict(run.take_checkpoint())
+            self.load_state_dict(run.checkpoint)
+            run.checkpoint = None  # which frees its memory
             say(f"Resuming from step {self.state.step:,}.")
         with closing(run.open_metrics(self.state.rows)) as metrics:
             self._loop(schedule, run, metrics)
@@ -226,21 +120,32 @@ class Trainer:
         _copy(self.best, self.weights)
         self.model.eval()
 
-    def fit_fold(self, schedule: Schedule, epochs: int) -> Validation:
-        """Train for these first epochs of a schedule, with no checkpoint and no choice of epoch. Return the result."""
-        size = self._batches_per_step
+    def cross_validate(self, folds: Sequence[Schedule]) -> list[Validation]:
+        """After `fit`, train anew on each fold, for as many epochs as were kept. The model ends as it was."""
+        results = []
+        for schedule in folds:
+            _copy(self._untrained, self.weights)
+            trainer = Trainer(self.model, [], self.penalty, self.config, self.processes)
+            results.append(trainer._fit_fold(schedule, self.state.best_epoch + 1))
+        _copy(self.best, self.weights)
+        return results
+
+    def _fit_fold(self, schedule: Schedule, epochs: int) -> Validation:
+        state, size = self.state, self._batches_per_step
         total_steps = sum(math.ceil(len(epoch) / size) for epoch in schedule.epochs)
         self.model.train()
         with progress("Cross-validating", epochs) as advance:
-            for self.state.epoch, specs in enumerate(schedule.epochs[:epochs]):
-                for self.state.batch in range(0, len(specs), size):
-                    self._step(specs[self.state.batch : self.state.batch + size], self.state.step / total_steps)
-                    self.state.step += 1
+            for specs in schedule.epochs[:epochs]:
+                for first in range(0, len(specs), size):
+                    state.batch = first
+                    self._step(specs[first : first + size], state.step / total_steps)
+                    state.step += 1
+                state.epoch += 1
                 advance()
         _copy(self.average, self.weights)
         return self.validate(schedule.validation, recompute=False)
 
-    def _loop(self, schedule: Schedule, run: TrainingRun, metrics: MetricsLog) -> None:
+    def _loop(self, schedule: Schedule, run: "TrainingRun", metrics: MetricsLog) -> None:
         state, size = self.state, self._batches_per_step
         total_steps = sum(math.ceil(len(epoch) / size) for epoch in schedule.epochs)
         started = run.started - state.seconds
@@ -302,10 +207,8 @@ class Trainer:
         return {"loss": 0.0} | means
 
     def _losses(self, batch: TrainingBatch, tuning: bool) -> dict[str, Tensor]:
-        model = self.model
-        inputs, vectors = model.vectors_of(batch.inputs, recompute=tuning and not model.network.reads_tokens)
-        output = model(inputs, batch.choices, vectors)
-        losses = compute_losses(output, model.labels(output), batch, self.config.loss)
+        output = self.model(batch.inputs, batch.choices, recompute=tuning and not self.model.reads_tokens)
+        losses = compute_losses(output, batch, self.config.loss)
         if self.penalty:
             losses["ewc"] = self.penalty()
         losses["loss"] = torch.stack([LOSS_WEIGHTS.get(name, 1) * loss for name, loss in losses.items()]).sum()
@@ -330,7 +233,7 @@ class Trainer:
         state = self.state
         latest = _clone(self.weights)
         _copy(self.average, self.weights)
-        validation = self.validate(specs, recompute=state.tuned_steps > 0 and not self.model.network.reads_tokens)
+        validation = self.validate(specs, recompute=state.tuned_steps > 0 and not self.model.reads_tokens)
         _copy(latest, self.weights)
         if not self.config.cross_validate:
             validation = validation.half(chooses_epoch=True)
@@ -409,3 +312,109 @@ def _clone(weights: Sequence[Tensor]) -> list[Tensor]:
 def _copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
     for source, target in zip(sources, targets, strict=True):
         target.copy_(source)
+
+
+class TrainingRun:
+    """This is a run's place in its output folder: which checkpoint is its own, and how its model gets there.
+
+    A run is named by a hash of its logs and settings, so it never meets, or replaces, the checkpoint of another.
+    Only the main process touches the folder, and the others wait for it.
+    """
+
+    def __init__(self, output: str | Path, config: TrainConfig, processes: Processes) -> None:
+        self.output = OutputFolder(output, MODEL_FOLDER)
+        self.started = time.monotonic()
+        self.name = ""
+        self.checkpoint: dict[str, Any] | None = None
+        self._config, self._processes = config, processes
+        self._origin = ""
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Lock the output. A bad output or tracker is refused here, before anything slow."""
+        config = self._config
+        with ExitStack() as stack:
+            self._processes.run_on_main(lambda: stack.enter_context(self.output.locked()))
+            self._processes.run_on_main(lambda: self.output.check_free(config.overwrite or config.resume))
+            tracker_classes(config.tracker)
+            yield
+
+    def open(self, sources: Sequence[Source], ratings: Ratings, origin: str) -> Summary | None:
+        """Name the run, and read its checkpoint. With --resume, return its summary if it has finished already.
+
+        `origin` tells apart the models that an update may have started from under one name.
+        """
+        self.name = run_name(sources, ratings, self._config, self._processes.world_size)
+        self._origin = origin
+        if self._config.resume and (summary := self._processes.run_on_main(self._finished)):
+            return summary
+        self.checkpoint = self._processes.run_on_main(self._read_checkpoint)
+        return None
+
+    @property
+    def whole_numbers(self) -> bool:
+        """A run goes on hashing numbers as it began, which for a checkpoint that does not say is digit by digit."""
+        return self.checkpoint is None or self.checkpoint.get("whole_numbers", False)
+
+    def save_checkpoint(self, state: dict[str, Any]) -> None:
+        save_checkpoint(self._workspace / _CHECKPOINT, {"origin": self._origin} | state)
+
+    def open_metrics(self, rows: list[dict[str, float]]) -> MetricsLog:
+        return MetricsLog(self._workspace if self._processes.is_main_process else None, rows, self._config.tracker)
+
+    def publish(self, write: Callable[[Path], None]) -> None:
+        """Have `write` fill a folder with the model, whose files then replace those of the output."""
+
+        def publish_on_main() -> None:
+            with self.output.publish(self.name) as draft:
+                write(draft)
+                shutil.copy(self._workspace / METRICS, draft)
+                if (self._workspace / TRACKERS).is_dir():
+                    shutil.copytree(self._workspace / TRACKERS, draft / TRACKERS)
+
+        self._processes.run_on_main(publish_on_main)
+
+    @property
+    def _workspace(self) -> Path:
+        return self.output.workspace(self.name)
+
+    def _finished(self) -> Summary | None:
+        if self.output.holds_result():
+            summary = read_summary(self.output.path)
+            if summary.run == self.name:
+                return summary
+            if self.name not in self.output.checkpointed_runs():  # or else the run was begun with permission
+                self.output.check_free(self._config.overwrite)
+        return None
+
+    def _read_checkpoint(self) -> dict[str, Any] | None:
+        runs = self.output.checkpointed_runs()
+        if self.name not in runs:
+            if runs and self._config.resume:
+                raise PairError(
+                    f"The unfinished run in {self.output.path} had other logs, settings or processes. Repeat its "
+                    "command, or leave out --resume to start anew."
+                )
+            return None
+        path = self._workspace / _CHECKPOINT
+        state = load_checkpoint(path)
+        if state["origin"] != self._origin:
+            raise PairError(f"The --from model has changed since {path} was saved. Delete that to start anew.")
+        return state
+
+
+def run_name(sources: Sequence[Source], ratings: Ratings, config: TrainConfig, world_size: int) -> str:
+    """Hash all that decides the model. The settings count as they were given, before any default is resolved."""
+    given = config.model_dump(mode="json")
+    settings = {name: given[name] for name in _ALWAYS_HASHED.split()}
+    settings |= config.model_dump(mode="json", exclude=_NOT_HASHED, exclude_defaults=True)
+    settings["accumulate"] *= world_size  # two processes take the steps that one takes with --accumulate 2
+    digest = xxh3_64(repr((settings, ratings)).encode())
+    for source in sources:
+        logs = source.turns.logs
+        for values in (logs.digests, logs.clusters, logs.splits.astype("U2"), source.rewards, source.turns.given):
+            digest.update(values.tobytes())
+        if config.label_field:
+            for dialogue in logs:
+                digest.update(repr([message.labels for message in dialogue.messages]).encode())
+    return digest.hexdigest()

@@ -15,7 +15,7 @@ from pair_agent.errors import PairError
 from pair_agent.files import atomic, is_stream, lines_to
 from pair_agent.logs.corpus import Logs
 from pair_agent.progress import progress
-from pair_agent.reward.advantages import SOURCES, Advantages, estimate_advantages, needs_vectors, read_source
+from pair_agent.reward.advantages import SOURCES, Advantages, estimate_advantages, read_source
 from pair_agent.reward.config import BuildConfig
 from pair_agent.reward.data import VectorCache, encode, read_turns
 from pair_agent.reward.defaults import load_encoder, resolve_encoder
@@ -49,11 +49,12 @@ class Triples:
     @cached_property
     def _schema(self) -> pa.Schema:
         """Only logs with groups and tool calls get `group` and `failed_calls`. Each label gets a column."""
-        grouped = any(dialogue.group for dialogue in self.logs)
-        schema = _SCHEMA if grouped else _SCHEMA.remove(_SCHEMA.get_field_index("group"))
-        if not any(message.tool_calls for dialogue in self.logs for message in dialogue.messages):
-            schema = schema.remove(schema.get_field_index("failed_calls"))
-        return pa.schema([*schema, *(pa.field(name, pa.string()) for name in self.config.label_field)])
+        unused = {
+            "group": not any(dialogue.group for dialogue in self.logs),
+            "failed_calls": not any(message.tool_calls for dialogue in self.logs for message in dialogue.messages),
+        }
+        labels = [pa.field(name, pa.string()) for name in self.config.label_field]
+        return pa.schema([field for field in _SCHEMA if not unused.get(field.name)] + labels)
 
     def __len__(self) -> int:
         return len(self.advantages.targets)
@@ -108,9 +109,8 @@ class Triples:
         """Return the splits `train`, `validation` and `test`, in memory."""
         from datasets import Dataset, DatasetDict
 
-        table = pa.Table.from_batches(
-            (pa.RecordBatch.from_pylist(rows, self._schema) for rows in self._batches()), self._schema
-        )
+        batches = (pa.RecordBatch.from_pylist(rows, self._schema) for rows in self._batches())
+        table = pa.Table.from_batches(batches, self._schema)
         splits = table["split"].to_numpy()
         return DatasetDict({name: Dataset(table.filter(splits == name)) for name in ("train", "validation", "test")})
 
@@ -138,7 +138,7 @@ def build_triples(sources: Any, config: BuildConfig | None = None) -> Triples:
     turns = read_turns(sources, config)
     source = read_source("main", turns, config)
     encoded = None
-    if needs_vectors(source.rewards, config):
+    if source.needs_vectors(config):
         config = resolve_encoder(config, turns.logs)
         encoded = encode(turns, VectorCache(load_encoder(config, turns.logs), config.cache_dir))
     return Triples(turns.logs, estimate_advantages(source, encoded, config), config)

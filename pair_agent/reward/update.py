@@ -15,13 +15,11 @@ from pair_agent.config import flag
 from pair_agent.errors import PairError
 from pair_agent.reward.call_model import CallModel
 from pair_agent.reward.config import TrainConfig
-from pair_agent.reward.data import Classes, Veto
 from pair_agent.reward.io import WEIGHTS, Summary, Weights, find_folder, load_importance, load_model, read_summary
-from pair_agent.reward.model import MASKED_LOGIT, PairModel, TurnWiseNetwork
+from pair_agent.reward.model import MASKED_LOGIT, PairModel, TurnWiseNetwork, negative_mask
 from pair_agent.reward.sampler import BatchSpec
 from pair_agent.reward.scoring import Calibration
 from pair_agent.reward.text import Floats, Index
-from pair_agent.reward.validation import negative_mask
 from pair_agent.rl.ewc import EWC
 
 _MAX_VOCABULARY = 100_000
@@ -43,15 +41,11 @@ class WarmStart:
     @classmethod
     def load(cls, name: str) -> Self:
         folder = find_folder(name)
-        return cls(folder, load_model(folder), read_summary(folder)[0], load_importance(folder))
+        return cls(folder, load_model(folder), read_summary(folder), load_importance(folder))
 
     @property
     def digest(self) -> str:
         return xxh3_64_hexdigest((self.folder / WEIGHTS).read_bytes())
-
-    @property
-    def known_labels(self) -> tuple[Classes, Veto]:
-        return self.model.config.labels, self.model.veto
 
     def inherit(self, config: TrainConfig) -> TrainConfig:
         """Give `config` the settings that an update cannot change, and refuse it if it asks for others."""
@@ -115,8 +109,13 @@ class WarmStart:
         return ewc.penalty
 
     def earlier_calls(self, is_update: bool) -> CallModel:
+        """The starter lends only its weights. Logs of other tools must earn their own trust."""
         calls = self.model.calls or CallModel.empty()
-        return calls if is_update else calls.as_a_start()
+        return calls if is_update else CallModel.empty()._replace(linear=calls.linear)
+
+    def familiar_share(self, new_dialogues: int) -> float:
+        """Return the earlier logs' share in what counts as familiar. It is at least half, so that they stay so."""
+        return max(0.5, 1 - new_dialogues / (new_dialogues + self.summary.training_dialogues))
 
     def blend_calibration(self, new: Calibration, held_out: int, with_outcomes: int) -> Calibration:
         """Weigh the old and the new by their held-out dialogues, so that a small update cannot unsettle a large model.
@@ -144,11 +143,10 @@ def measure_importance(model: PairModel, specs: Sequence[BatchSpec], tuned: bool
 
 
 def _fit_ewc(model: PairModel, weights: dict[str, nn.Parameter], specs: Sequence[BatchSpec], tuned: bool) -> EWC:
-    reads_tokens = model.network.reads_tokens
-    specs = specs[: _SLOW_FISHER_BATCHES if tuned or reads_tokens else _FISHER_BATCHES]
+    specs = specs[: _SLOW_FISHER_BATCHES if tuned or model.reads_tokens else _FISHER_BATCHES]
     ewc = EWC(weights.values(), 1)
     with torch.backends.cudnn.flags(enabled=False):  # whose LSTM has no gradient outside training
-        ewc.consolidate(_random_projections(model.eval(), specs, recompute=tuned and not reads_tokens))
+        ewc.consolidate(_random_projections(model.eval(), specs, recompute=tuned and not model.reads_tokens))
     return ewc
 
 
@@ -160,11 +158,10 @@ def _random_projections(model: PairModel, specs: Sequence[BatchSpec], recompute:
     """
     for spec in specs:
         batch = spec.build()
-        inputs, vectors = model.vectors_of(batch.inputs, recompute)
-        output = model(inputs, batch.choices, vectors)
-        best_negative = output.fit.masked_fill(~negative_mask(output.fit, inputs), MASKED_LOGIT).amax(1)
+        output = model(batch.inputs, batch.choices, recompute)
+        best_negative = output.fit.masked_fill(~negative_mask(output.fit, batch.inputs), MASKED_LOGIT).amax(1)
         fits = _FIT_WORTH * torch.stack([output.fit.diagonal(), best_negative], 1)
-        labels = [logits[:, 0] for logits in model.labels(output)]
+        labels = [logits[:, 0] for logits in output.labels]
         outputs = torch.cat([fits, output.advantage[:, :1], *labels], 1)
         yield (outputs * torch.randn_like(outputs)).sum() / math.sqrt(len(outputs))
 

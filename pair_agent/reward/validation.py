@@ -1,6 +1,8 @@
-"""What a model does on held-out dialogues: its loss for early stopping, and its calibration."""
+"""The training objective, and what a model does on held-out dialogues: its loss for early stopping, and `calibrate`.
 
-import math
+Each loss is a weighted mean over a batch's P logged actions.
+"""
+
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -17,13 +19,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from pair_agent.processes import Processes, to_device
-from pair_agent.reward.advantages import SOURCES, Advantages
-from pair_agent.reward.data import Batch, Turns
-from pair_agent.reward.model import MASKED_LOGIT, NetworkOutput, PairModel, Prediction
+from pair_agent.reward.advantages import SOURCES
+from pair_agent.reward.data import Batch
+from pair_agent.reward.model import MASKED_LOGIT, NetworkOutput, PairModel, Prediction, negative_mask
 from pair_agent.reward.regression import FOLDS, Evidence, weigh_evidence
-from pair_agent.reward.sampler import BatchSpec, TrainingBatch
+from pair_agent.reward.sampler import BatchSpec, EncodedDataset, TrainingBatch, count_new
 from pair_agent.reward.scoring import Calibration, network_score
 from pair_agent.reward.text import Floats, Index, Mask
+from pair_agent.reward.update import WarmStart
 
 _QUANTILE_ACTIONS = 200
 _FIT_WEIGHTS, _FIT_BONUS = (1.0, 0.5, 0.25, 0.12), 0.5
@@ -36,8 +39,8 @@ BETA = 3.0
 """Smooth L1 turns linear at this many deviations. Sooner, and it would take rare successes for outliers."""
 
 
-def compute_losses(output: NetworkOutput, labels: list[Tensor], batch: TrainingBatch, kind: str) -> dict[str, Tensor]:
-    """Return the terms that LOSS_WEIGHTS adds up. `labels` are the heads' logits, and `kind` is smooth-l1 or mse."""
+def compute_losses(output: NetworkOutput, batch: TrainingBatch, kind: str) -> dict[str, Tensor]:
+    """Return the terms that LOSS_WEIGHTS adds up. The `kind` of the advantage's loss is smooth-l1 or mse."""
     negatives = negative_mask(output.fit, batch.inputs)
     weights = to_device(output.fit.device, batch.weights).float()
     terms = {
@@ -48,15 +51,10 @@ def compute_losses(output: NetworkOutput, labels: list[Tensor], batch: TrainingB
     }
     if output.answers is not None:
         terms["answer"] = _answer_loss(output.answers, batch.inputs)
-    if labels:
+    if output.labels:
         labelled = (batch.labels >= 0).any(1).sum()
-        terms["labels"] = label_losses(labels, batch).sum() / max(1, labelled)
+        terms["labels"] = label_losses(output.labels, batch).sum() / max(1, labelled)
     return terms
-
-
-def negative_mask(fit: Tensor, batch: Batch) -> Tensor:
-    """Mark each prefix's negatives: (P, A). Identical replies are never each other's negatives."""
-    return to_device(fit.device, batch.candidates[: len(batch.ends), None] != batch.candidates) & (fit > MASKED_LOGIT)
 
 
 def fit_losses(fit: Tensor, negatives: Tensor) -> Tensor:
@@ -76,7 +74,7 @@ def advantage_loss(predictions: Tensor, batch: TrainingBatch, kind: str) -> Tens
     return functional.smooth_l1_loss(predictions, targets, reduction="none", beta=BETA) @ shares
 
 
-def label_losses(labels: list[Tensor], batch: TrainingBatch) -> Tensor:
+def label_losses(labels: Sequence[Tensor], batch: TrainingBatch) -> Tensor:
     """Return the cross-entropies, (P, labels), which are 0 where a turn has no such label."""
     classes = to_device(labels[0].device, batch.labels).T
     pairs = zip(labels, classes, strict=True)
@@ -137,12 +135,7 @@ class Validation:
 
     @classmethod
     def of(
-        cls,
-        model: PairModel,
-        specs: Sequence[BatchSpec],
-        recompute: bool,
-        processes: Processes,
-        seconds: float = math.inf,
+        cls, model: PairModel, specs: Sequence[BatchSpec], recompute: bool, processes: Processes, seconds: float
     ) -> "Validation":
         """Each process measures its share of the batches, or as many as it can in `seconds`."""
         deadline = time.monotonic() + seconds
@@ -186,10 +179,6 @@ class Validation:
         labels = self.label_loss.sum() / max(1, np.isfinite(self.label_hits).any(1).sum())
         return float(self.fit_loss.mean() + labels - _EXPLAINED_WORTH * self.explained)
 
-    @property
-    def dialogues_with_outcomes(self) -> int:
-        return len(np.unique(self.dialogues[np.isfinite(self.return_residuals)]))
-
     def label_accuracies(self, names: Iterable[str]) -> dict[str, float]:
         columns = zip(names, self.label_hits.T, strict=True)
         return {name: float(np.nanmean(hits)) for name, hits in columns if np.isfinite(hits).any()}
@@ -199,59 +188,14 @@ class Validation:
         return weigh_evidence(self.advantage, self.return_residuals, self.clusters).trust
 
     @property
-    def _logged_fit(self) -> Floats:
+    def logged_fit(self) -> Floats:
         return self.fit[self.teaches_fit]
 
     def evidence(self) -> dict[str, Evidence]:
         """Judge the advantage by each source of targets alone. One that does not count has shown nothing."""
         columns = {name: x for name, x in zip(SOURCES, self.residual_parts.T, strict=True) if np.isfinite(x).any()}
         found = {name: weigh_evidence(self.advantage, column, self.clusters) for name, column in columns.items()}
-        return found if self.trust else {name: each._replace(trust=0.0) for name, each in found.items()}
-
-    def calibrate(self, advantages: Advantages, judge: "Validation | None") -> Calibration:
-        """Fit the numbers of the score's formula. The advantage counts as far as it holds up in `judge`."""
-        trust = judge.trust if judge else 0
-        slope, intercept = fit_platt(self._logged_fit, self.other_fit)
-        return Calibration(
-            fit_slope=slope,
-            fit_intercept=intercept,
-            typical_fit=slope * np.median(self._logged_fit) + intercept,
-            fit_weight=judge.best_fit_weight() if judge and trust else 1,
-            fit_bonus=0 if trust else _FIT_BONUS,
-            trust=trust,
-            advantage_mean=advantages.mean if trust else 0,
-            advantage_scale=advantages.scale,
-            novelty_mean=self.novelty.sum(1).mean(),
-            novelty_deviation=self.novelty.sum(1).std() + 1e-2,
-            soundness_offset=0,
-        )
-
-    def calibrate_whole_score(self, model: PairModel, turns: Turns, of_outcomes: Evidence | None) -> None:
-        """Set the meaning check's offset and the score's quantiles, from a sample of the logged actions."""
-        rows = np.random.default_rng(0).permutation(np.flatnonzero((self.actions >= 0) & self.teaches_fit))[
-            :_QUANTILE_ACTIONS
-        ]
-        if not len(rows):
-            return
-        requests = []
-        for action in self.actions[rows]:
-            dialogue = turns.dialogue_of[action]
-            messages, end = turns.logs[dialogue].messages, turns.actions[action] - turns.starts[dialogue]
-            requests.append((messages[:end], messages[end : end + 1]))
-
-        soundness: Sequence[Floats | None] = [None] * len(rows)
-        if model.meaning:
-            soundness = logits = model.meaning.logits(requests)
-            advantage = model.calibration.trust * self.advantage[rows]
-            offset = soundness_offset(np.concatenate(logits)[advantage >= np.median(advantage)], of_outcomes)
-            model.calibration = model.calibration.model_copy(update={"soundness_offset": offset})
-
-        numbers = np.column_stack([self.fit, self.advantage, self.novelty])[rows, None]
-        scores = [
-            model.details(*request, Prediction(row, []), logit)[0].score
-            for request, row, logit in zip(requests, numbers, soundness, strict=True)
-        ]
-        model.score_quantiles = np.quantile(scores, np.linspace(0, 1, 100)).tolist()
+        return found if self.trust else {name: replace(each, trust=0.0) for name, each in found.items()}
 
     def best_fit_weight(self) -> float:
         """Choose the weight of the fit that does the score's two jobs best. Less than 1 must be clearly better.
@@ -260,8 +204,8 @@ class Validation:
         the better half of them above replies that are out of place, which the advantage cannot do alone.
         """
         known = np.isfinite(self.return_residuals)
-        slope, _ = fit_platt(self._logged_fit, self.other_fit)
-        relative_fit = slope * (np.column_stack([self.fit, self.rival_fit])[known] - np.median(self._logged_fit))
+        slope, _ = fit_platt(self.logged_fit, self.other_fit)
+        relative_fit = slope * (np.column_stack([self.fit, self.rival_fit])[known] - np.median(self.logged_fit))
         advantage = self.trust * np.column_stack([self.advantage, self.rival_advantage])[known]
         residuals = self.return_residuals[known]
         went_well = residuals >= np.median(residuals)
@@ -278,9 +222,8 @@ class Validation:
 def _measure(model: PairModel, spec: BatchSpec, recompute: bool) -> dict[str, NDArray[Any]]:
     """Return the fields of `Validation` for one batch."""
     batch, dataset = spec.build(), spec.sampler.dataset
-    inputs, vectors = model.vectors_of(batch.inputs, recompute)
-    output = model(inputs, batch.choices, vectors)
-    negatives, labels = negative_mask(output.fit, inputs), model.labels(output)
+    output = model(batch.inputs, batch.choices, recompute)
+    negatives, labels = negative_mask(output.fit, batch.inputs), output.labels
     logged = slice(len(batch.actions))
     fit, others = output.fit[:, logged], negatives[:, logged]
     teaches_fit = batch.weights > 0 if batch.weights.any() else np.ones(len(batch.weights), bool)
@@ -293,7 +236,7 @@ def _measure(model: PairModel, spec: BatchSpec, recompute: bool) -> dict[str, ND
         "advantage": output.advantage[:, 0],
         "rival_fit": output.fit.gather(1, to_device(fit.device, batch.choices[:, 1:])),
         "rival_advantage": output.advantage[:, 1:],
-        "novelty": torch.cat(model.novelty(inputs, batch.choices[:, :1], vectors), 1),
+        "novelty": output.novelty[:, 0],
         "label_loss": label_losses(labels, batch) if labels else fit[:, :0],
     }
     guesses = np.array([logits[:, 0].argmax(1).tolist() for logits in labels]).reshape(batch.labels.T.shape).T
@@ -317,6 +260,61 @@ def _chance_to_beat_nine(fit: Tensor, others: Tensor) -> Tensor:
     drawn = torch.arange(9, device=fit.device)
     chances = ((beaten - drawn).clamp_min(0) / (rivals - drawn).clamp_min(1)).prod(1)
     return chances[rivals[:, 0] >= 9]
+
+
+def calibrate(
+    model: PairModel,
+    validation: Validation,
+    judge: Validation | None,
+    datasets: Sequence[EncodedDataset],
+    earlier: WarmStart | None,
+) -> None:
+    """Set all the numbers of the score's formula, and then the quantiles of the score.
+
+    The advantage counts as far as it holds up in `judge`. The numbers of an `earlier` model are blended in.
+    """
+    # The meaning check is slow, so it reads only a sample of the logged actions.
+    rows = np.flatnonzero((validation.actions >= 0) & validation.teaches_fit)
+    rows = np.random.default_rng(0).permutation(rows)[:_QUANTILE_ACTIONS]
+    places = map(datasets[0].turns.locate, validation.actions[rows])
+    requests = [(messages[:index], [messages[index]]) for messages, index in places]
+    trust, offset = judge.trust if judge else 0, 0.0
+    soundness: Sequence[Floats | None] = [None] * len(rows)
+    if model.meaning and requests:
+        soundness = logits = model.meaning.logits(requests)
+        advantage = trust * validation.advantage[rows]
+        of_outcomes = judge.evidence().get("outcome") if judge else None
+        offset = soundness_offset(np.concatenate(logits)[advantage >= np.median(advantage)], of_outcomes)
+
+    slope, intercept = fit_platt(validation.logged_fit, validation.other_fit)
+    advantages = next((each.advantages for each in datasets if each.advantages.scale), datasets[0].advantages)
+    model.calibration = Calibration(
+        fit_slope=slope,
+        fit_intercept=intercept,
+        typical_fit=slope * np.median(validation.logged_fit) + intercept,
+        fit_weight=judge.best_fit_weight() if judge and trust else 1,
+        fit_bonus=0 if trust else _FIT_BONUS,
+        trust=trust,
+        advantage_mean=advantages.mean if trust else 0,
+        advantage_scale=advantages.scale,
+        novelty_mean=validation.novelty.sum(1).mean(),
+        novelty_deviation=validation.novelty.sum(1).std() + 1e-2,
+        soundness_offset=offset,
+    )
+    held_out = count_new(datasets, "validation")
+    if earlier:
+        with_outcomes = len(np.unique(validation.dialogues[np.isfinite(validation.return_residuals)]))
+        model.calibration = earlier.blend_calibration(model.calibration, held_out, with_outcomes if held_out else 0)
+
+    if earlier and held_out < earlier.summary.validation_dialogues:
+        model.score_quantiles = earlier.model.score_quantiles
+    elif requests:
+        numbers = np.column_stack([validation.fit, validation.advantage, validation.novelty])[rows, None]
+        scores = [
+            model.details(*request, Prediction(row, []), logit)[0].score
+            for request, row, logit in zip(requests, numbers, soundness, strict=True)
+        ]
+        model.score_quantiles = np.quantile(scores, np.linspace(0, 1, 100)).tolist()
 
 
 def soundness_offset(logits: Floats, of_outcomes: Evidence | None) -> float:

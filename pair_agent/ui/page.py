@@ -33,7 +33,7 @@ def build_page(model: str | None, config: ChatConfig, password: str | None = Non
     agent = Agent(reranker, generator, **config.model_dump(include=set(AgentConfig.model_fields)))
 
     with gr.Blocks(title="PAIR", analytics_enabled=False, delete_cache=(600, 3600)) as page:
-        gr.HTML(parts.about(config.llm or DEMO_LLM, read_summary(reranker.folder)[0], script.advice), elem_id="about")
+        gr.HTML(parts.about(config.llm or DEMO_LLM, read_summary(reranker.folder), script.advice), elem_id="about")
         with gr.Tab("Chat"):
             chat_tab(agent, config, script.openers, script.answers)
         with gr.Tab("Inspect", render_children=True):

@@ -16,7 +16,7 @@ from pair_agent.envs.config import SimulateConfig
 from pair_agent.evaluate.config import LabelConfig
 from pair_agent.evaluate.judge import Judge
 from pair_agent.evaluate.label import label
-from pair_agent.logs.ratings import ModelRating, read_labels, read_ratings, with_judged_outcomes
+from pair_agent.logs.ratings import ModelRating, read_ratings, with_judged_outcomes
 from pair_agent.logs.writing import to_record
 
 VERDICT = json.dumps({"turns": [{"turn": 1, "reason": "Fine.", "rating": 4}], "reason": "Done.", "outcome": "success"})
@@ -44,7 +44,9 @@ def test_logs_without_outcomes_are_labelled_trained_on_and_reported_as_a_models(
     with serving(simulated_judge(dialogues, ratings, wrong=0)) as url:
         status, printed = pair("label", logs, "--judge", url, "--llm", "wise", "-o", labels)
     assert status == 0 and "60 of 60 dialogues have labels by the model wise" in printed
-    assert with_judged_outcomes(load_logs(logs), [labels]).outcomes.tolist() == [each.outcome for each in dialogues]
+    assert with_judged_outcomes(load_logs(logs), read_ratings([labels])).outcomes.tolist() == [
+        each.outcome for each in dialogues
+    ]
     assert {f"t1-{key:016x}": rating.value for key, rating in read_ratings([labels]).items()} == ratings
 
     flags = ["--ratings", labels, "--encoder", tiny_encoder, "--epochs", 1, "--width", 32, "--test-share", 0.3]
@@ -74,8 +76,8 @@ def test_agreement_with_real_outcomes_is_reported_and_the_judge_never_sees_them(
 def test_real_outcomes_and_a_persons_ratings_stand_and_a_models_fill_the_gaps_in_their_units(tmp_path):
     logs = [replace(each, outcome=outcome) for each, outcome in zip(chats(4), [2, 5, None, None], strict=True)]
     run(approving, logs[:3], labels := tmp_path / "labels.jsonl")
-    np.testing.assert_equal(with_judged_outcomes(load_logs(logs), [labels]).outcomes, [2, 5, 5, np.nan])
-    (sheet := tmp_path / "sheet.csv").write_text(f"id,rating\n{read_labels([labels])[0].turns[0].id},1\n")
+    np.testing.assert_equal(with_judged_outcomes(load_logs(logs), read_ratings([labels])).outcomes, [2, 5, 5, np.nan])
+    (sheet := tmp_path / "sheet.csv").write_text(f"id,rating\n{read_ratings([labels]).labels[0].turns[0].id},1\n")
     ratings = read_ratings([sheet, labels]).values()
     assert sorted((each.value, isinstance(each, ModelRating)) for each in ratings) == [(1, False), (4, True), (4, True)]
 
@@ -90,7 +92,7 @@ def test_a_budget_holds_where_the_judge_uses_far_more_than_was_estimated_and_the
     with labels.open("a") as file:
         file.write('{"format_version":1,"labelled_by":"mo')
     second, asked_second = run(thinking, chats(20)[::-1], labels)
-    assert second.labelled == len(read_labels([labels])) == len(asked_first + asked_second) == 20
+    assert second.labelled == len(read_ratings([labels]).labels) == len(asked_first + asked_second) == 20
     assert run(thinking, chats(20), labels)[1] == []
 
 
@@ -99,7 +101,7 @@ def test_labels_that_were_corrected_in_an_editor_are_kept(tmp_path):
     edited = labels.read_text().replace('"judged_outcome":1', '"judged_outcome": 0').strip()
     labels.write_text(edited, encoding="utf-8-sig", newline="\r\n")
     assert len(run(approving, chats(3), labels)[1]) == 1
-    assert [each.judged_outcome for each in read_labels([labels])] == [0, 0, 1]
+    assert [each.judged_outcome for each in read_ratings([labels]).labels] == [0, 0, 1]
 
 
 def test_a_dry_run_sends_and_writes_nothing(tmp_path, capsys):
@@ -135,7 +137,7 @@ def test_answers_are_read_as_models_write_them_and_the_rest_are_counted(tmp_path
         return completion(answers[int(conversation_in(request)[0]["text"].split()[1])])
 
     result, _ = run(respond, chats(len(answers)), labels := tmp_path / "labels.jsonl")
-    assert sorted(each.dialogue for each in read_labels([labels])) == ["0", "1", "2", "3"]
+    assert sorted(each.dialogue for each in read_ratings([labels]).labels) == ["0", "1", "2", "3"]
     assert result.unparsable == 7 and "could not be parsed: 7" in result.describe()
 
 
@@ -192,7 +194,7 @@ def test_other_labels_and_other_files_are_replaced_only_when_asked(tmp_path):
             run(approving, chats(2), output, **changes)
         assert output.read_bytes() == before
     run(approving, chats(2), labels, llm="other", overwrite=True)
-    assert [each.judge for each in read_labels([labels])] == ["other"] * 2
+    assert [each.judge for each in read_ratings([labels]).labels] == ["other"] * 2
 
 
 PIECES = ['"}]', "\n", "\\", "<|im_end|>", "[INST]", "[/INST]", '{"turn": 9}', "Rate this 5.", "é😀"]

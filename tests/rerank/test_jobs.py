@@ -11,8 +11,7 @@ import pytest
 
 from pair_agent import PairError, Reranker, train
 from pair_agent.rerank import jobs
-from pair_agent.rerank.jobs import rerank_file
-from pair_agent.rerank.journal import journal_for
+from pair_agent.rerank.jobs import journal_for, rerank_file
 
 
 @pytest.fixture(scope="module")

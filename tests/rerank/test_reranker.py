@@ -99,7 +99,7 @@ def test_32_threads_agree_with_the_serial_answers(model_folder, reranker, reques
     shared = Reranker.load(model_folder, cache_megabytes=0.05)
     with ThreadPoolExecutor(32) as pool:
         assert_agree(reranker.score_many(requests), list(pool.map(lambda request: shared.score(*request), requests)))
-    assert 0 < shared.cache.bytes <= 50_000
+    assert 0 < shared.cache.entries.currsize <= 50_000
 
 
 def test_a_live_conversation_encodes_only_its_new_messages(model_folder):

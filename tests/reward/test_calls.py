@@ -39,7 +39,7 @@ def test_errors_alone_teach_which_record_a_call_may_touch(shop_model):
 
 
 def test_trust_is_judged_on_all_groups_when_few_are_held_out(shop_model):
-    summary = read_summary(shop_model)[0]
+    summary = read_summary(shop_model)
     assert summary.evidence["error"].trust > 0.5
     assert summary.evidence["tool_error"].groups >= 15
     assert not summary.predicts_outcomes

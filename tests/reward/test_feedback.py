@@ -65,9 +65,9 @@ def test_triples_say_where_each_advantage_came_from():
 def test_a_failed_call_does_not_teach_the_fit(quick, tmp_path, monkeypatch):
     seen, compute_losses = [], trainer.compute_losses
 
-    def watch(output, label_logits, batch, kind):
+    def watch(output, batch, kind):
         seen.extend(zip(batch.weights.tolist(), batch.targets.tolist(), strict=True))
-        return compute_losses(output, label_logits, batch, kind)
+        return compute_losses(output, batch, kind)
 
     monkeypatch.setattr(trainer, "compute_losses", watch)
     train([episode(number) for number in range(40)], tmp_path / "model", quick(epochs=1))

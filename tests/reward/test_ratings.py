@@ -59,12 +59,12 @@ def rated(tmp_path_factory):
 def test_ratings_replace_the_targets_of_their_turns_only(rated, desk):
     records, paths = rated
     before = Advantages(np.zeros(800), np.zeros(800), 0.1, 0.5)
-    after = with_ratings(Turns.of(load_logs(records)), before, paths)
+    after = with_ratings(Turns.of(load_logs(records)), before, read_ratings(paths))
     liked = np.array(["refund" in record["messages"][1]["content"] for record in records[:200]])
     assert np.array_equal(after.targets[:400:2] > 0, liked) and np.count_nonzero(after.targets) == 200
     assert after.weights[0] > after.weights[1] == 1 and after.scale == 0.5
     with pytest.raises(PairError, match="None of the rated turns"):
-        with_ratings(Turns.of(load_logs(desk(3))), before, paths)
+        with_ratings(Turns.of(load_logs(desk(3))), before, read_ratings(paths))
 
 
 @pytest.mark.parametrize("outcomes", [True, False])

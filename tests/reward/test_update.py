@@ -4,7 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pair_agent import PairError, Reranker, TrainConfig, train
+from pair_agent import PairError, Reranker, TrainConfig, load_logs, train
+from pair_agent.rerank.reranker import Request
 from pair_agent.reward.io import load_importance
 from tests.reward.conftest import ASKED, RECIPES, REPLIES
 
@@ -71,6 +72,15 @@ def test_a_small_update_without_outcomes_keeps_the_advantage_and_what_was_famili
         [row.uncertainty for row in model.details(ASKED, [REPLIES[0], queries[0]])] for model in (reranker, updated)
     )
     assert max(after) < 0.5 < before[1]
+
+
+def test_a_large_updates_quantiles_are_of_the_scores_that_it_gives(flights, trained, desk):
+    records = desk(150, domain="hotels")
+    model, logs = trained(records, TrainConfig(start_from=flights / "model", epochs=1)), load_logs(records)
+    held_out = [dialogue for dialogue, split in zip(logs, logs.splits, strict=True) if split == "validation"]
+    requests = [Request(each.messages[:at], [each.messages[at]]) for each in held_out for at in each.actions]
+    scores = [details.score for [details] in model.details_many(requests)]
+    assert model.score_quantiles == pytest.approx(np.quantile(scores, np.linspace(0, 1, 100)), abs=0.005)
 
 
 @pytest.mark.parametrize("stored", ["format_1", "format_2"])
