@@ -28,7 +28,10 @@ def load_language_model(
                 name, adapter = str(PeftConfig.from_pretrained(name).base_model_name_or_path), name
         has_own = adapter and has_file(adapter, "tokenizer_config.json")
         tokenizer = transformers.AutoTokenizer.from_pretrained(adapter if has_own else name, trust_remote_code=False)
-        network: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+        # By default transformers fetches compiled kernels from the Hub, and runs them.
+        network: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, trust_remote_code=False, use_kernels=False
+        )
         if adapter:
             if has_file(adapter, "generation_config.json"):
                 network.generation_config = transformers.GenerationConfig.from_pretrained(adapter)

@@ -13,7 +13,7 @@ from pair_agent.finetune.config import PpoConfig
 from pair_agent.finetune.policy import Policy
 from pair_agent.finetune.processes import get_processes
 from pair_agent.finetune.rewards import RewardShaper, mean_score
-from pair_agent.finetune.rollout import Rollout, play, success
+from pair_agent.finetune.rollout import Player, Rollout, success
 from pair_agent.rl.ewc import EWC
 from pair_agent.rl.modules import mlp, standardise
 from pair_agent.rl.ppo import chosen, gae, value_loss
@@ -37,7 +37,8 @@ class Learner:
         rate = config.learning_rate or (5e-5 if policy.lora else 3e-6)
         self.optimiser = torch.optim.AdamW(policy.trainable.values(), rate, weight_decay=0, fused=True)
         self.critic = Critic(policy.model.get_output_embeddings().in_features, config)
-        self.retention = Retention(policy, self.optimiser, kept, config)
+        self.player = Player(policy, config)
+        self.retention = Retention(self.player, self.optimiser, kept, config)
         self.starting_weights = self.best_weights = policy.state_dict()
         self.best: dict[str, Any] = {}
         """This is the row of `history` whose policy is the run's result."""
@@ -58,14 +59,14 @@ class Learner:
         first_seed = config.seed * _SEED_STRIDE + played
         seeds = range(first_seed, first_seed + config.iteration_episodes)
         rehearsed = int(config.rehearse * len(seeds))
-        rollouts = play(self.policy, self.env, seeds[rehearsed:], "train", config)
+        rollouts = self.player.play(self.env, seeds[rehearsed:], "train")
         self.metrics = {"turns": float(np.mean([len(rollout.turns) for rollout in rollouts]))}
         if self.env.judged:
             self.metrics["success"] = success(rollouts)
             self.metrics["external_reward"] = float(np.mean([sum(rollout.external) for rollout in rollouts]))
         kept = self.retention.envs
         for index, env in enumerate(kept):
-            rollouts += play(self.policy, env, seeds[index : rehearsed : len(kept)], "train", config)
+            rollouts += self.player.play(env, seeds[index : rehearsed : len(kept)], "train")
 
         rewards = torch.tensor([reward for rollout in rollouts for reward in rollout.external])
         if self.shaper:
@@ -92,20 +93,24 @@ class Learner:
 
     def measure(self, env: Environment, episodes: int, split: Split) -> tuple[dict[str, float], list[Rollout]]:
         """Measure true success where there is one, and PAIR's mean score for a turn, on held-out episodes."""
-        rollouts = play(self.policy, env, range(episodes), split, self.config)
+        rollouts = self.player.play(env, range(episodes), split)
         figures = {"cut_short": float(np.mean([rollout.cut_short for rollout in rollouts]))}
         if env.judged:
             figures["success"] = success(rollouts)
+            if stalled := float(np.mean([rollout.stalled for rollout in rollouts])):
+                figures |= {"stalled": stalled, "stalled_outcome": self.player.worst[env.name]}
         if self.shaper:
             figures["pair_score"] = mean_score(self.shaper.scores([rollout.dialogue for rollout in rollouts]))
         return figures, rollouts
 
     def state_dict(self) -> dict[str, Any]:
         plain = {"history": self.history, "best": self.best, "best_weights": self.best_weights}
+        plain |= {"worst": self.player.worst, "text_only": self.policy.text_only}
         return plain | {name: part.state_dict() for name, part in self._parts().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.history, self.best, self.best_weights = state["history"], state["best"], state["best_weights"]
+        self.player.worst = state["worst"]
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
 
@@ -124,10 +129,16 @@ class Learner:
             reason = self.shaper.guard.check(dialogues, self.shaper.scores)
             if reason:
                 row["guard"] = reason
-        goal = "success" if self.env.judged else "pair_score"
-        better = not self.best or row["held_out"][goal] >= self.best["held_out"][goal]
+        better = not self.best or self._merit(row["held_out"]) >= self._merit(self.best["held_out"])
         if better and self.retention.allows(row.get("kept", {})):
             self.best, self.best_weights = row, self.policy.state_dict()
+
+    def _merit(self, figures: dict[str, float]) -> float:
+        """Return what checks are compared by. Stalled episodes count as the worst outcome that is known by now."""
+        if not self.env.judged:
+            return figures["pair_score"]
+        fall = figures.get("stalled_outcome", 0) - self.player.worst[self.env.name]
+        return figures["success"] - figures.get("stalled", 0) * fall
 
 
 class Critic:
@@ -171,9 +182,10 @@ class Retention:
     """This keeps earlier domains by EWC and a regression check. It needs nothing of an earlier run but its policy."""
 
     def __init__(
-        self, policy: Policy, optimiser: torch.optim.Optimizer, envs: list[Environment], config: PpoConfig
+        self, player: Player, optimiser: torch.optim.Optimizer, envs: list[Environment], config: PpoConfig
     ) -> None:
-        self.policy = policy
+        self.player = player
+        self.policy = policy = player.policy
         self.envs = envs
         self.config = config
         self.ewc = EWC(policy.trainable.values(), config.ewc_strength) if self.envs and config.ewc_strength else None
@@ -190,7 +202,7 @@ class Retention:
     def check(self) -> tuple[dict[str, float], Verdict]:
         """Measure the kept environments, and act on a drop. The first call sets what is to be kept."""
         seeds = range(self.config.check_episodes)
-        scores = {env.name: success(play(self.policy, env, seeds, "validation", self.config)) for env in self.envs}
+        scores = {env.name: success(self.player.play(env, seeds, "validation")) for env in self.envs}
         if not self.first:
             self.first = scores
             for env in self.envs:
@@ -216,7 +228,7 @@ class Retention:
     def _log_likelihoods(self) -> Iterator[Tensor]:
         """Yield one for each of the policy's own episodes, scaled so that the Fisher is a token's, as the loss is."""
         for env in self.envs:
-            for rollout in play(self.policy, env, range(self.config.fisher_episodes), "train", self.config):
+            for rollout in self.player.play(env, range(self.config.fisher_episodes), "train"):
                 ids = torch.tensor(rollout.ids, device=self.policy.device)
                 places = torch.cat([torch.arange(turn.span.start, turn.span.stop) for turn in rollout.turns])
                 with self.policy.autocast():

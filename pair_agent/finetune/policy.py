@@ -1,5 +1,6 @@
 """The language model that is being tuned: loading it, its trainable weights, and its folder."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -19,20 +20,26 @@ from pair_agent.finetune.processes import get_processes
 
 
 class Policy:
-    def __init__(self, model: Any, tokenizer: Any, config: PolicyOptions) -> None:
+    def __init__(self, model: Any, tokenizer: Any, config: PolicyOptions, text_only: bool = True) -> None:
         logging.disable_progress_bar()
         self.device = get_processes().device
         self.model = model.to(self.device).eval()
         self.chat = Chat(tokenizer, config.model_dump(include={"enable_thinking"}, exclude_none=True))
         self._bf16 = config.bf16
         self.lora = isinstance(model, PeftModel)
+        self.text_only = text_only
+        """This says whether a vision or audio tower is frozen. Several processes would wait for its gradients."""
+        if text_only and (part := _text_part(model)):
+            model_head = model.get_output_embeddings().weight
+            for name, weight in model.named_parameters():
+                weight.requires_grad &= name.startswith(f"{part}.") or weight is model_head
         self.trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         known = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self.max_tokens = min(config.max_tokens, known or config.max_tokens)
         self.stops = sorted(self.chat.stops(model))
 
     @classmethod
-    def load(cls, name: str, config: PolicyOptions) -> Self:
+    def load(cls, name: str, config: PolicyOptions, text_only: bool = True) -> Self:
         """With LoRA, an adapter is trained further, and a full model gains one. Without, an adapter is merged in."""
         # Weights that learn stay in fp32, as a small step is lost in bf16.
         dtype = torch.bfloat16 if config.bf16 and config.lora_rank else torch.float32
@@ -41,8 +48,10 @@ class Policy:
             torch.manual_seed(config.seed)
             rank = config.lora_rank
             lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+            if text_only and (part := _text_part(model)):
+                lora.exclude_modules = rf"(?!{re.escape(part)}\.).*"
             model = get_peft_model(model, lora)
-        return cls(model, tokenizer, config)
+        return cls(model, tokenizer, config, text_only)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16)
@@ -78,3 +87,11 @@ class Policy:
         GenerationConfig(do_sample=True, eos_token_id=self.stops, pad_token_id=pad).save_pretrained(folder)
         for weights in folder.glob("*.safetensors"):  # written for their owner alone, which a server may not be
             shutil.copymode(folder / "generation_config.json", weights)
+
+
+def _text_part(model: Any) -> str | None:
+    """Return the name of the language model within one that also sees or hears, such as Gemma 3."""
+    if model.config.get_text_config() is model.config:
+        return None
+    decoder = model.get_decoder()
+    return next((name for name, module in model.named_modules() if module is decoder), None)

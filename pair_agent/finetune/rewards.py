@@ -15,6 +15,7 @@ from pair_agent.finetune.processes import get_processes, map_sharded
 from pair_agent.logs.corpus import Logs
 from pair_agent.logs.writing import pack, unpack
 from pair_agent.rerank.reranker import Request, Reranker
+from pair_agent.reward.advantages import SOURCES
 from pair_agent.reward.config import TrainConfig
 from pair_agent.reward.train import train
 from pair_agent.rl.modules import RunningNorm
@@ -133,11 +134,11 @@ class RewardShaper:
         if state["refreshed"]:
             self._use(state["refreshed"])
 
-    def _update(self, recent: list[Dialogue], output: Path, seed: int) -> float | None:
-        """Return how far the new model's advantage can be trusted."""
+    def _update(self, recent: list[Dialogue], output: Path, seed: int) -> bool:
+        """Return whether the new model's advantage held up. Its `trust` cannot tell: that is blended with the old."""
         dialogues = recent + (sample_dialogues(self.logs, len(recent), seed) if self.logs else [])
         if len({each.outcome for each in dialogues} - {None}) < 2:
-            return None
+            return False
         config = TrainConfig(
             start_from=self.model,
             epochs=_REFRESH_EPOCHS,
@@ -147,7 +148,8 @@ class RewardShaper:
             seed=seed,
             overwrite=True,
         )
-        return train(dialogues, output, config, alone=True).trust
+        evidence = train(dialogues, output, config, alone=True).evidence
+        return any(evidence[name].trust for name in SOURCES if name in evidence)
 
     def _use(self, refreshed: str | None) -> None:
         self._refreshed = refreshed

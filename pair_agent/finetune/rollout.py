@@ -1,7 +1,7 @@
 """Whole episodes of the policy in an environment, played side by side and shared among the processes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ class Rollout:
     """Its actions are the policy's turns. Agent messages that the environment supplied are context."""
     cut_short: bool
     """This says whether a limit on turns or tokens ended it."""
+    stalled: bool = False
+    """This says whether it was cut short before the environment gave it an outcome other than 0."""
 
     @property
     def external(self) -> list[float]:
@@ -31,17 +33,36 @@ class Rollout:
         return rewards
 
 
-def play(policy: Policy, env: Environment, seeds: Sequence[int], split: Split, config: PpoConfig) -> list[Rollout]:
-    """Play an episode for each seed, which decides the sampling too. Every process must call this, and gets all."""
+class Player:
+    """This plays the policy's episodes, and gives the worst outcome to those that were stopped without one.
 
-    def play_share(mine: Sequence[int]) -> list[Rollout]:
-        rollouts = []
-        for first in range(0, len(mine), config.parallel_episodes):
-            rollouts += _play(policy, env, env.start(mine[first : first + config.parallel_episodes], split), config)
+    With a fixed 0 and outcomes of -1 and 1, stalling until the limit on turns would beat failing.
+    """
+
+    def __init__(self, policy: Policy, config: PpoConfig) -> None:
+        self.policy = policy
+        self.config = config
+        self.worst: dict[str, float] = {}
+        """This is the lowest outcome so far in each environment, or 0 if that is lower."""
+
+    def play(self, env: Environment, seeds: Sequence[int], split: Split) -> list[Rollout]:
+        """Play an episode for each seed, which decides the sampling too. Every process must call this, and gets all."""
+        size = self.config.parallel_episodes
+
+        def play_share(mine: Sequence[int]) -> list[Rollout]:
+            rollouts = []
+            for first in range(0, len(mine), size):
+                rollouts += _play(self.policy, env, env.start(mine[first : first + size], split), self.config)
+            return rollouts
+
+        self.policy.model.eval()
+        rollouts = map_sharded(seeds, play_share)
+        outcomes = [rollout.dialogue.outcome or 0.0 for rollout in rollouts]
+        self.worst[env.name] = min([self.worst.get(env.name, 0.0), *outcomes])
+        for rollout in rollouts:
+            if rollout.stalled:
+                rollout.dialogue = replace(rollout.dialogue, outcome=self.worst[env.name])
         return rollouts
-
-    policy.model.eval()
-    return map_sharded(seeds, play_share)
 
 
 def success(rollouts: Sequence[Rollout]) -> float:
@@ -98,4 +119,4 @@ def _rollout(transcript: Transcript, episode: Episode, actions: list[int], judge
     )
     outcome = episode.success if judged else None
     dialogue = Dialogue(f"{episode.name} {episode.seed}", messages, outcome, tools=episode.tools)
-    return Rollout(transcript.ids, transcript.turns, dialogue, not episode.done)
+    return Rollout(transcript.ids, transcript.turns, dialogue, not episode.done, not episode.done and outcome == 0)

@@ -64,18 +64,25 @@ def ppo(output: str | Path, config: PpoConfig, resume: bool = False) -> PpoSumma
         else:
             inputs = [config.model, *config.logs, *filter(None, [config.pair])]
             on_main(lambda: folder.check_free(config.overwrite, inputs))
-        stages = Stages(config, folder)
+        state = _read_checkpoint(folder.path / CHECKPOINT) if resume else None
+        stages = Stages(config, folder, text_only=state["text_only"] if state else True)
         on_main(lambda: folder.remove((SUMMARY, PLOT) if resume else PPO_FOLDER.parts))
         on_main(lambda: config.save(folder.path / SETTINGS))
 
         learner = stages.learner()
-        if (folder.path / CHECKPOINT).exists():
-            learner.load_state_dict(load_checkpoint(folder.path / CHECKPOINT))
+        if state:
+            learner.load_state_dict(state)
+            del state  # which holds copies of the weights
             say(f"Resuming after iteration {learner.iteration:,} of {config.iterations:,}.")
         _train(learner, folder.path)
         summary = summarise(learner)
         on_main(lambda: _finish(learner, summary, folder.path))
     return summary
+
+
+def _read_checkpoint(path: Path) -> dict[str, Any] | None:
+    """Those of release 0.2.0 know no worst outcome, and hold weights for a model's towers, which never moved."""
+    return {"worst": {}, "text_only": False} | load_checkpoint(path) if path.exists() else None
 
 
 def _train(learner: Learner, folder: Path) -> None:
@@ -116,13 +123,14 @@ def _save_policy(learner: Learner, folder: Path) -> None:
 class Stages:
     """This makes what PPO needs and was not given: logs, PAIR and a warm start. Each is made once, and kept."""
 
-    def __init__(self, config: PpoConfig, folder: OutputFolder) -> None:
+    def __init__(self, config: PpoConfig, folder: OutputFolder, text_only: bool = True) -> None:
         """Open all that the settings name, so that a mistake shows before anything is replaced or trained."""
         if config.pair_weight and not (config.pair or config.logs or config.simulate):
             raise PairError("Give a PAIR model with --pair, or --logs to train one on, or do without: --pair-weight 0.")
         micro_batch_size(config.step_episodes, "--step-episodes", config)
         self.config = config
         self.folder = folder
+        self.text_only = text_only
         self.env = None if config.env == LOGGED else load_environment(config.env)
         self.tools = config.read_tools()
         self.kept = list(map(load_environment, config.keep))
@@ -130,7 +138,7 @@ class Stages:
         self.logs = load_and_report(config.logs, config) if config.logs else None
         if config.pair:
             Reranker.load(config.pair, "cpu")
-        policy = None if config.model == TINY else Policy.load(config.model, config)
+        policy = None if config.model == TINY else Policy.load(config.model, config, text_only)
         self.policy = None if config.sft_epochs else policy
 
     def learner(self) -> Learner:
@@ -178,4 +186,5 @@ class Stages:
                 **shared, epochs=config.sft_epochs, dialogues=config.sft_dialogues, step_dialogues=size
             )
             say(sft(logs, path, settings).describe())
-        return Policy.load(str(path), config.model_copy(update={"lora_rank": 0}) if config.model == TINY else config)
+        config = config.model_copy(update={"lora_rank": 0}) if config.model == TINY else config
+        return Policy.load(str(path), config, self.text_only)

@@ -17,7 +17,6 @@ from transformers import PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from pair_agent.finetune.processes import get_processes, micro_batch_size, trainer_arguments
-from pair_agent.finetune.rollout import Rollout
 
 if TYPE_CHECKING:
     from pair_agent.finetune.learner import Learner
@@ -63,33 +62,32 @@ class PpoTrainer(GRPOTrainer):
                 if "dropout" in name and type(value) is float:
                     setattr(module, name, 0.0)
 
-    def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
-        rollouts, advantages = self.learner.collect_rollouts()
-        batch = self.batch(get_processes().shard(rollouts), get_processes().shard(advantages))
-        sampled = batch["tool_mask"]
-        log_ratios = (batch["old_per_token_logps"] - batch["ref_per_token_logps"]) * sampled
-        divergence, tokens = self.accelerator.reduce(torch.stack([log_ratios.sum(), sampled.sum()]), "sum")
-        self.learner.metrics["kl"] = (divergence / tokens).item()
-        self.learner.policy.model.train()
-        return batch | {"num_items_in_batch": tokens}
+    def _prepare_inputs(self, generation_batch: Any) -> dict[str, Any]:
+        """TRL asks for an iteration's episodes here, and splits them into the batches of its passes."""
+        earlier = self._buffered_inputs
+        inputs = super()._prepare_inputs(generation_batch)
+        if self._buffered_inputs is not earlier:
+            self.add_log_probs(self._buffered_inputs)
+        return inputs
 
-    def batch(self, rollouts: Sequence[Rollout], advantages: Sequence[Tensor]) -> dict[str, Tensor]:
+    def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
         """Make a row for each episode, so that its history is read once and all processes have equally many rows.
 
         The first token stands as TRL's prompt. `tool_mask` keeps the loss to the tokens that the policy sampled.
         """
-        ids = pad_sequence([torch.tensor(rollout.ids) for rollout in rollouts], batch_first=True)
-        mask = (torch.arange(ids.shape[1]) < torch.tensor([[len(rollout.ids)] for rollout in rollouts])).long()
+        rollouts, advantages = self.learner.collect_rollouts()
+        tokens = sum(len(turn.log_probs) for rollout in rollouts for turn in rollout.turns)
+        mine, my_advantages = get_processes().shard(rollouts), get_processes().shard(advantages)
+        ids = pad_sequence([torch.tensor(rollout.ids) for rollout in mine], batch_first=True)
+        mask = (torch.arange(ids.shape[1]) < torch.tensor([[len(rollout.ids)] for rollout in mine])).long()
         sampled, old, credit = torch.zeros(3, *ids.shape)
-        for row, rollout in enumerate(rollouts):
-            for turn, advantage in zip(rollout.turns, advantages[row], strict=True):
+        for row, rollout in enumerate(mine):
+            for turn, advantage in zip(rollout.turns, my_advantages[row], strict=True):
                 sampled[row, turn.span] = 1
                 credit[row, turn.span] = advantage
                 old[row, turn.span] = torch.tensor(turn.log_probs)
-        ids, mask, sampled, old, credit = (each.to(self.args.device) for each in (ids, mask, sampled, old, credit))
-        with torch.no_grad(), self.learner.policy.with_weights(self.learner.starting_weights):
-            reference = self.log_probs(ids, mask)
-        return {
+        self.learner.policy.model.train()
+        batch = {
             "prompt_ids": ids[:, :1],
             "prompt_mask": mask[:, :1],
             "completion_ids": ids[:, 1:],
@@ -97,18 +95,33 @@ class PpoTrainer(GRPOTrainer):
             "tool_mask": sampled[:, 1:],
             "advantages": credit[:, 1:],
             "old_per_token_logps": old[:, 1:],
-            "ref_per_token_logps": reference.masked_fill(sampled[:, 1:] == 0, _UNSAMPLED),
+            "num_items_in_batch": torch.tensor(float(tokens)),
         }
+        return {name: tensor.to(self.args.device) for name, tensor in batch.items()}
 
-    def log_probs(self, ids: Tensor, mask: Tensor) -> Tensor:
-        """Return each next token's log-probability, (rows, tokens - 1). Rows of like length pass together."""
-        result = torch.zeros(len(ids), ids.shape[1] - 1, device=ids.device)
-        for rows in mask.sum(1).argsort().split(self.args.per_device_train_batch_size):
-            length = int(mask[rows].sum(1).max())
-            result[rows, : length - 1] = self._get_per_token_logps_and_entropies(
-                self.model, ids[rows, :length], mask[rows, :length], length - 1
-            )[0]
-        return result
+    @torch.no_grad()
+    def add_log_probs(self, batches: Sequence[dict[str, Any]]) -> None:
+        """Give each batch the starting policy's log-probabilities, and note the KL divergence from them.
+
+        In bf16, rounding depends on a batch's shape by as much as the clip allows. So the sampler's log-probabilities
+        are then replaced by those of the very batches that will learn, and the first ratio is exactly 1.
+        """
+        if self.args.bf16:
+            for batch in batches:
+                batch["old_per_token_logps"] = self.log_probs(batch)
+        divergence = torch.zeros((), device=self.args.device)
+        with self.learner.policy.with_weights(self.learner.starting_weights):
+            for batch in batches:
+                reference, sampled = self.log_probs(batch), batch["tool_mask"]
+                divergence += ((batch["old_per_token_logps"] - reference) * sampled).sum()
+                batch["ref_per_token_logps"] = reference.masked_fill(sampled == 0, _UNSAMPLED)
+        divergence = self.accelerator.reduce(divergence, "sum")
+        self.learner.metrics["kl"] = (divergence / batches[0]["num_items_in_batch"]).item()
+
+    def log_probs(self, batch: dict[str, Any]) -> Tensor:
+        """Return the log-probability of each token after the first, (rows, tokens - 1)."""
+        ids, mask = (torch.cat([batch[f"prompt_{name}"], batch[f"completion_{name}"]], 1) for name in ("ids", "mask"))
+        return self._get_per_token_logps_and_entropies(self.model, ids, mask, ids.shape[1] - 1)[0]
 
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None

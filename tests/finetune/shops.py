@@ -45,3 +45,17 @@ class ToolShop:
         for call in reply.get("tool_calls", ()):
             self.success = call["function"] == {"name": "brew", "arguments": '{"drink": "tea"}'}
             self.messages.append({"role": "tool", "tool_call_id": call["id"], "content": "Brewed."})
+
+
+class StrictShop(TeaShop):
+    """Tea earns 1 and coffee -1. A reply that begins with "Some" or "Your" is not heard, so the episode is stopped."""
+
+    done, success = False, None
+
+    def __init__(self, seed):
+        self.messages = [{"role": "user", "content": self.order}]
+
+    def step(self, reply):
+        self.messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": self.order}]
+        if not reply.startswith(("Some", "Your")):
+            self.done, self.success = True, 1 if self.drink in reply else -1

@@ -57,3 +57,20 @@ def test_a_regression_is_rolled_back_and_never_becomes_the_result(to_coffee):
 def test_rehearsal_plays_its_share_in_the_kept_environment(learner, shop):
     rollouts, _ = learner(env=shop("CoffeeShop"), keep=[shop()], rehearse=0.25, ewc_strength=0).collect_rollouts()
     assert ["TeaShop" in rollout.dialogue.id for rollout in rollouts] == [False] * 12 + [True] * 4
+
+
+def test_stalling_earns_no_more_than_failing(learner, shop):
+    made = learner(env=shop("StrictShop"), max_turns=1, check_episodes=32)
+    rollouts, _ = made.collect_rollouts()
+    assert {rollout.external[-1] for rollout in rollouts if rollout.cut_short} == {-1}
+    assert {rollout.external[-1] for rollout in rollouts if not rollout.cut_short} == {-1, 1}
+    resumed = learner(env=shop("StrictShop"), max_turns=1, check_episodes=1)
+    resumed.load_state_dict(made.state_dict())
+    assert resumed.player.worst == {shop("StrictShop"): -1}
+
+
+def test_a_check_that_stalled_before_any_failure_was_seen_does_not_stay_the_best(learner, shop):
+    made = learner(env=shop("StrictShop"), max_turns=1, check_episodes=64, check_every=1)
+    made.best["held_out"] = {"success": 0.0, "cut_short": 1.0, "stalled": 1.0, "stalled_outcome": 0.0}
+    made.finish_iteration({})
+    assert made.best is made.history[1] and -1 < made.best["held_out"]["success"] < 0

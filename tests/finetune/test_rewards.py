@@ -1,5 +1,6 @@
 import random
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import hypothesis
@@ -9,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pair_agent import load_logs
 from pair_agent.dialogue import Dialogue, Message
 from pair_agent.envs.agents import customers, phrase, simulate
 from pair_agent.envs.config import SimulateConfig
@@ -123,3 +125,13 @@ def test_a_slow_decline_is_caught():
     guard = HackingGuard()
     reasons = [guard.check(check(80 - 5 * step, [step]), score) for step in range(4)]
     assert [bool(reason) for reason in reasons] == [False, False, False, True]
+
+
+@pytest.mark.parametrize("is_noise", [True, False])
+def test_a_refresh_must_hold_up_by_itself_however_good_the_old_model_was(is_noise, learner, taste, shop_logs):
+    shaper, rng = learner(pair=taste(), pair_weight=1).shaper, random.Random(0)
+    assert shaper.reranker.model.calibration.trust > 0
+    logs = list(load_logs(shop_logs))
+    shaper.recent = [replace(each, outcome=float(rng.random() < 0.5)) for each in logs] if is_noise else logs
+    assert ("stays as it was" in shaper.refresh(1)) == is_noise
+    assert (shaper.model == taste()) == is_noise

@@ -2,6 +2,7 @@ import inspect
 
 import pytest
 import torch
+from accelerate.state import AcceleratorState
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, LlamaConfig, MistralConfig
 from trl import GRPOTrainer
 
@@ -20,7 +21,9 @@ ARCHITECTURES = {
 def prepared(learner, folder):
     trainer = PpoTrainer(learner, folder)
     trainer.current_gradient_accumulation_steps = learner.config.accumulation
-    return trainer, trainer._generate_and_score_completions(None)
+    batch = trainer._generate_and_score_completions(None)
+    trainer.add_log_probs([batch])
+    return trainer, batch
 
 
 def present_log_probs(learner, batch):
@@ -97,9 +100,38 @@ def test_accumulation_and_recomputing_do_not_change_the_gradient_even_with_ewc(l
 
 def test_trls_private_methods_are_as_we_call_them():
     expected = {
+        "_prepare_inputs": ["generation_batch"],
         "_generate_and_score_completions": ["inputs"],
         "_get_per_token_logps_and_entropies": ["model", "input_ids", "attention_mask", "logits_to_keep"],
     }
     for method, names in expected.items():
         parameters = list(inspect.signature(getattr(GRPOTrainer, method)).parameters.values())[1:]
         assert [each.name for each in parameters if each.default is each.empty] == names
+
+
+def test_in_bf16_the_ratio_is_1_in_the_pass_that_learns(learner, untrained, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(untrained)
+    torch.manual_seed(0)
+    config = LlamaConfig(vocab_size=len(tokenizer), **GROUPED | {"hidden_size": 64, "initializer_range": 0.5})
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    made = learner(model=str(tmp_path / "model"), bf16=True, lora_rank=2, episodes=16, learning_rate=1e-30)
+    errors = []
+
+    class Watched(PpoTrainer):
+        def compute_loss(self, model, inputs, **more):
+            self.inputs = inputs
+            return super().compute_loss(model, inputs, **more)
+
+        def _get_per_token_logps_and_entropies(self, *given, **more):
+            result = super()._get_per_token_logps_and_entropies(*given, **more)
+            if torch.is_grad_enabled():
+                errors.append(((result[0] - self.inputs["old_per_token_logps"]) * self.inputs["tool_mask"]).abs().max())
+            return result
+
+    try:
+        Watched(made, tmp_path).train()
+    finally:
+        AcceleratorState._reset_state()  # which would keep its precision for the next test
+    assert len(errors) == 4 and max(errors) < 1e-5
+    assert made.history[1]["kl"] == 0
