@@ -109,7 +109,7 @@ class _ScratchBuffer(io.BufferedRandom):
 def temporary_file() -> IO[bytes]:
     """Return a file without a name in $TMPDIR. If it finds no room, the error names that folder."""
     with writing_scratch(), tempfile.TemporaryFile(buffering=0) as file:
-        return _ScratchBuffer(_ScratchFile(os.dup(file.fileno()), "r+"))
+        return _ScratchBuffer(_ScratchFile(os.dup(file.fileno()), "r+"), buffer_size=1 << 20)
 
 
 def writing_scratch() -> AbstractContextManager[None]:

@@ -1,12 +1,14 @@
 """The messages inside a logged request or response, however an API or a tracing tool wrapped them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from pair_agent.dialogue import Record
 from pair_agent.errors import PairError
 from pair_agent.logs import names
 from pair_agent.logs.content import is_item, plain
-from pair_agent.logs.values import check_nesting, is_blank, listed, parse_cell, scalar, to_json
+from pair_agent.logs.names import at
+from pair_agent.logs.values import as_dict, check_nesting, dicts_in, is_blank, listed, parse_cell, scalar, to_json
 
 Reply = list[Any]
 """The raw messages of one answer to a request."""
@@ -24,19 +26,6 @@ _MESSAGE_TYPES = ("constructor", "human", "ai", "system", "tool", "aimessagechun
 _PART_TYPES = ("text", "output_text", "tool_use", "thinking")
 _STREAM_EVENTS = ("message_start", "content_block_start", "content_block_delta")
 _DEEPEST = 8
-
-
-def at(value: Any, *path: str | int) -> Any:
-    """Return what lies at a path of names and positions, through JSON text too, or None if there is nothing."""
-    for step in path:
-        value = parse_cell(value)
-        if isinstance(step, int):
-            value = value[step] if isinstance(value, list) and step < len(value) else None
-        elif isinstance(value, dict):
-            value = value.get(names.first(value, (), step))
-        else:
-            return None
-    return value
 
 
 def filled(holder: Any, usual: tuple[str, ...]) -> Any:
@@ -146,12 +135,10 @@ def _chosen(choices: list[Any]) -> list[Reply] | None:
     for choice in map(plain, choices):
         message = filled(choice, ("message", "content"))
         text = filled(choice, ("text", "output_text"))
+        is_choice = filled(choice, ("finish_reason", "completion_reason", "index", "type")) is not None
         if isinstance(message, dict):
             replies.append([message if _is_message(message) else {"content": None} | message | {"role": "assistant"}])
-        elif (
-            isinstance(text, str)
-            and filled(choice, ("finish_reason", "completion_reason", "index", "type")) is not None
-        ):
+        elif isinstance(text, str) and is_choice:
             replies.append(_said(text))
         elif not filled(choice, ("finish_reason",)):
             return None
@@ -164,33 +151,56 @@ def _is_stream_event(event: Record) -> bool:
     return bool(names.find(event, (*_STREAM_EVENTS, *_COMPLETIONS, "choices", "candidates")))
 
 
+def assemble_chat(events: list[Record]) -> Record | None:
+    """Put the first choice of a stream of OpenAI's chat completions together. Return None if it has none."""
+    choices = [choice for event in events for choice in dicts_in(event.get("choices")) if not choice.get("index")]
+    deltas = [as_dict(choice.get("delta") or choice.get("message")) for choice in choices]
+    calls: list[Record] = []
+    for piece in (piece for delta in deltas for piece in dicts_in(delta.get("tool_calls"))):
+        # Some servers give all calls one index, or none, and tell them apart by id.
+        call = next((call for call in reversed(calls) if call["index"] == piece.get("index")), None)
+        if call is None or (piece.get("id") and piece["id"] != call["id"]):
+            calls.append(call := function_call(piece.get("id"), "", "") | {"index": piece.get("index")})
+        function, more = call["function"], as_dict(piece.get("function") or piece.get("custom"))
+        function["name"] = function["name"] or more.get("name") or ""
+        function["arguments"] += _joined([more.get("arguments") or more.get("input")])
+    # Mistral sends thinking, and some text, as lists of parts.
+    parts = [part for delta in deltas for part in dicts_in(delta.get("content")) or [{"text": delta.get("content")}]]
+    text, refusal = _joined(part.get("text") for part in parts), _joined(delta.get("refusal") for delta in deltas)
+    message = {"role": "assistant", "content": text, "refusal": refusal or None, "tool_calls": calls}
+    reason = next((choice["finish_reason"] for choice in reversed(choices) if choice.get("finish_reason")), None)
+    return {"message": message, "finish_reason": reason} if choices else None
+
+
+def function_call(call_id: Any, name: Any, arguments: Any) -> Record:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 def _assembled(events: list[Record]) -> Reply:
-    """Put a streamed reply together from the events of Anthropic, Bedrock, OpenAI or Gemini."""
+    """Put a streamed reply together from the events of OpenAI, Anthropic, Bedrock or Gemini."""
+    if choice := assemble_chat(events):
+        return [choice["message"]]
     texts: list[Any] = []
     calls: dict[str, Record] = {}
     for event in events:
-        if event.get("type") == "response.completed" and isinstance(items := at(event, "response", "output"), list):
+        if event.get("type") == "response.completed" and isinstance(items := at(event, "response.output"), list):
             return items
         event = filled(event, _STREAM_EVENTS) or event
-        delta = at(event, "delta") or at(event, "choices", 0, "delta")
-        texts.append(filled(event, _COMPLETIONS) or at(delta, "text") or at(delta, "content"))
-        block = at(event, "content_block_index") or at(event, "index") or 0
-        opened = at(event, "start", "tool_use") or at(event, "content_block")
-        arguments = at(delta, "partial_json") or at(delta, "tool_use", "input")
-        fragments = [(block, at(opened, "name"), arguments)]
-        for call in _as_list(at(delta, "tool_calls")):
-            fragments.append((at(call, "index"), at(call, "function", "name"), at(call, "function", "arguments")))
-        for part in _as_list(at(event, "candidates", 0, "content", "parts")):
+        texts += [at(event, path) for path in (*_COMPLETIONS, "delta.text")]
+        block = str(at(event, "content_block_index") or at(event, "index") or 0)
+        if name := at(event, "start.tool_use.name") or at(event, "content_block.name"):
+            calls[block] = {"name": name, "arguments": ""}
+        if block in calls:
+            calls[block]["arguments"] += _joined([at(event, "delta.partial_json"), at(event, "delta.tool_use.input")])
+        for part in dicts_in(at(event, "candidates.0.content.parts")):
             texts.append(None if at(part, "thought") else at(part, "text"))
             if whole := at(part, "function_call"):
-                fragments.append((len(calls) + len(fragments), at(whole, "name"), to_json(at(whole, "args") or {})))
-        for index, name, fragment in fragments:
-            if name:
-                calls[str(index)] = {"name": name, "arguments": ""}
-            if isinstance(fragment, str) and str(index) in calls:
-                calls[str(index)]["arguments"] += fragment
-    text = "".join(text for text in texts if isinstance(text, str))
-    return [{"role": "assistant", "content": text, "tool_calls": list(calls.values())}]
+                calls[f"whole {len(calls)}"] = whole
+    return [{"role": "assistant", "content": _joined(texts), "tool_calls": list(calls.values())}]
+
+
+def _joined(pieces: Iterable[Any]) -> str:
+    return "".join(piece for piece in pieces if isinstance(piece, str))
 
 
 def _is_history(value: Any) -> bool:
@@ -216,7 +226,3 @@ def _is_message(value: Any) -> bool:
 
 def _said(content: Any) -> Reply:
     return [{"role": "assistant", "content": content}]
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []

@@ -2,120 +2,97 @@
 
 Each call is linked to the call whose reply its history ends with. That makes trees: a path from a root to a leaf is a
 dialogue, and a fork is a reply that was asked for again. Only hashes stay in memory.
-
-The file is long because linking the calls and cutting the trees into dialogues share every field of `_Call`.
 """
 
 import sys
 from bisect import bisect_right
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 
 from xxhash import xxh3_64_intdigest
 
 from pair_agent.dialogue import Dialogue, Message
 from pair_agent.errors import PairError
+from pair_agent.logs.corpus import Entry
 from pair_agent.logs.history import SHORT_OPENING, is_greeting, prefix_hashes, user_characters
 from pair_agent.logs.records import ReadReport
 from pair_agent.logs.traces import LoggedCall
-from pair_agent.logs.values import check_dialogue
+from pair_agent.logs.values import check_dialogue, grouped
 from pair_agent.logs.writing import Spool, pack, unpack
-
-Item = TypeVar("Item")
-Key = TypeVar("Key")
 
 _MOST_CANDIDATES = 20
 """How many calls with one reply are tried as the parent of a trimmed history."""
 
 
-@dataclass(slots=True, eq=False)
 class _Call:
-    """This is one request with one reply. Texts are hashes, of which 0 is none."""
+    """This is one request with one of its replies. Texts are hashes, of which 0 is none."""
 
-    slot: int
-    position: int
-    order: float
-    conversation: str
-    trace: str
-    id: str
-    is_wrapper: bool
-    outcome: float | None
-    tools: tuple[str, ...]
-    model: str | None
-    choice: int
-    """Which of the response's replies this is."""
-    system: int
-    request: int
-    characters: int
-    """How much the user has typed."""
-    length: int
-    reply_length: int
-    trailing: int
-    """How many messages follow the reply's last action."""
-    through_reply: int
-    reply: int
-    last_action: int
-    """The index of the history's last agent message, or -1."""
-    through_last_action: int
-    before_last_action: int
-    last_reply: int
-    parent: "_Call | None" = None
-    start: int = 0
-    """The index of the first message that the parent's dialogue lacks."""
-    replaces: int = 0
-    """How many messages at the end of the parent's dialogue give way to this call's."""
-    children: int = 0
-    tie: int = 0
+    def __init__(self, logged: LoggedCall, reply: list[Message], choice: int, slot: int, position: int) -> None:
+        self.conversation, self.trace, self.id = logged.conversation, logged.trace, logged.id
+        self.is_wrapper, self.order, self.outcome = logged.kind == "wrapper", logged.order, logged.outcome
+        self.tools, self.model = logged.tools, logged.model and sys.intern(logged.model)
+        self.choice, self.slot, self.position = choice, slot, position
+
+        history, messages = logged.history, logged.history + reply
+        hashes = prefix_hashes(messages, seed=_hash(logged.previous_response_id))
+        self.system = _hash(_system_prompt(history))
+        self.request = hashes[len(history) - 1] if history else 0
+        self.characters = user_characters(history)
+        self.length, self.reply_length = len(messages), len(reply)
+
+        replied = _last_action(messages)
+        self.reply = _hash(messages[replied].text) if reply else 0
+        self.through_reply = hashes[replied] if reply else 0
+        self.trailing = len(messages) - 1 - replied if reply else 0
+        """How many messages follow the reply's last action."""
+
+        self.last_action = last = _last_action(history)
+        """The index of the history's last agent message, or -1."""
+        self.last_reply = _hash(history[last].text) if last >= 0 else 0
+        self.through_last_action = hashes[last] if last >= 0 else 0
+        self.before_last_action = hashes[last - 1] if last > 0 else 0
+
+        self.parent: _Call | None = None
+        self.start = 0
+        """The index of the first message that the parent's dialogue lacks."""
+        self.replaces = 0
+        """How many messages at the end of the parent's dialogue give way to this call's."""
+        self.children = self.tie = 0
+        self.leader: _Call | None = None
+        """A call of the same family that is nearer to its head, as in a union-find."""
 
     @property
     def scope(self) -> str:
         return self.conversation or self.trace or self.id
 
-    @property
     def rank(self) -> tuple[float, int, int, int]:
         """Later calls have higher ranks."""
         return self.order, self.length, self.position, -self.choice
 
-
-class Joined(NamedTuple):
-    dialogue: Dialogue
-    where: str
-    position: int
-    names: list[str]
-    """The ids by which an outcome file may know it, best first."""
-    ties: list[int]
-
-
-class _DisjointSets:
-    def __init__(self) -> None:
-        self._leaders: dict[_Call, _Call] = {}
-
-    def find(self, call: _Call) -> _Call:
-        path = []
-        while call in self._leaders:
-            path.append(call)
-            call = self._leaders[call]
-        self._leaders.update(dict.fromkeys(path, call))
+    def head(self) -> "_Call":
+        """Return the call that stands for all those of one conversation, with its retries and side calls."""
+        call = self
+        while call.leader:
+            call.leader = call.leader.leader or call.leader  # this shortens the way for the next time
+            call = call.leader
         return call
 
-    def union(self, one: _Call, other: _Call) -> bool:
-        """Merge two calls' sets. Return False if they were one already."""
-        one, other = self.find(one), self.find(other)
-        if one is not other:
-            self._leaders[one] = other
-        return one is not other
+    def join_family(self, other: "_Call") -> bool:
+        """Merge two calls' families. Return False if they were one already."""
+        own, others = self.head(), other.head()
+        if own is not others:
+            own.leader = others
+        return own is not others
 
 
 class CallJoiner:
     """A joiner takes calls in any order, and yields their dialogues once it has them all."""
 
     def __init__(self, report: ReadReport) -> None:
-        self._report = report
+        self._report, self._counts = report, report.counts
         self._spool = Spool()
         self._calls: list[_Call] = []
-        self._families = _DisjointSets()
         self._conversations: dict[str, str] = {}
         self._outcomes: dict[str, float] = {}
         """These two go by trace. A tracing tool often notes them on the outermost span only."""
@@ -123,7 +100,6 @@ class CallJoiner:
         self._responses: dict[str, _Call] = {}
         self._previous: dict[_Call, str] = {}
         self._tools: dict[tuple[str, ...], tuple[str, ...]] = {}
-        self._counts: Counter[str] = Counter()
 
     def add(self, logged: LoggedCall, where: str, position: int) -> None:
         if logged.trace and logged.conversation and logged.conversation != logged.trace:
@@ -138,49 +114,20 @@ class CallJoiner:
             return
         if logged.kind == "model" and logged.trace:
             self._model_traces.add(logged.trace)
+        logged = logged._replace(tools=self._tools.setdefault(logged.tools, logged.tools))  # one copy for all calls
         for choice, reply in enumerate(logged.replies or [[]]):
             slot = self._spool.append((where, logged.group, pack(logged.history + reply)))
-            call = self._summarise(logged, reply, slot, position, choice)
+            call = _Call(logged, reply, choice, slot, position)
             self._calls.append(call)
             if logged.response_id and not choice:
                 self._responses[logged.response_id] = call
             if logged.previous_response_id:
                 self._previous[call] = logged.previous_response_id
 
-    def _summarise(self, logged: LoggedCall, reply: list[Message], slot: int, position: int, choice: int) -> _Call:
-        history, messages = logged.history, logged.history + reply
-        hashes = prefix_hashes(messages, seed=_hash(logged.previous_response_id))
-        last_action, replied = _last_action(history), _last_action(messages) if reply else -1
-        return _Call(
-            slot=slot,
-            position=position,
-            order=logged.order,
-            conversation=logged.conversation,
-            trace=logged.trace,
-            id=logged.id,
-            is_wrapper=logged.kind == "wrapper",
-            outcome=logged.outcome,
-            tools=self._tools.setdefault(logged.tools, logged.tools),
-            model=logged.model and sys.intern(logged.model),
-            choice=choice,
-            system=_hash(_system_prompt(history)),
-            request=hashes[len(history) - 1] if history else 0,
-            characters=user_characters(history),
-            length=len(messages),
-            reply_length=len(reply),
-            trailing=len(messages) - 1 - replied if reply else 0,
-            through_reply=hashes[replied] if reply else 0,
-            reply=_hash(messages[replied].text) if reply else 0,
-            last_action=last_action,
-            through_last_action=hashes[last_action] if last_action >= 0 else 0,
-            before_last_action=hashes[last_action - 1] if last_action > 0 else 0,
-            last_reply=_hash(history[last_action].text) if last_action >= 0 else 0,
-        )
-
-    def finish(self) -> Iterator[Joined]:
+    def finish(self) -> Iterator[Entry]:
         calls = [call for call in self._calls if not (call.is_wrapper and call.trace in self._model_traces)]
         self._counts["Spans that only repeat their model calls, and were passed over"] = len(self._calls) - len(calls)
-        self._calls = sorted(calls, key=lambda call: call.rank)
+        self._calls = sorted(calls, key=_Call.rank)
         for call in calls:
             if call.conversation in ("", call.trace):
                 call.conversation = self._conversations.get(call.trace, call.conversation)
@@ -195,16 +142,15 @@ class CallJoiner:
         self._detach_side_calls()
         self._gather_families()
 
-        for family in _grouped(self._calls, self._families.find).values():
+        for family in grouped(self._calls, _Call.head).values():
             yield from self._dialogues(family)
-        self._report.notes += [f"{what}: {count:,}." for what, count in self._counts.items() if count]
 
     def _orphans(self) -> list[_Call]:
         """Return the calls whose history holds a reply, but which have no parent yet."""
         return [call for call in self._calls if call.parent is None and call.last_action >= 0]
 
     def _link(self, child: _Call, parent: _Call, start: int, replaces: int) -> None:
-        if self._families.union(child, parent):  # else the link would close a circle
+        if child.join_family(parent):  # else the link would close a circle
             child.parent, child.start, child.replaces = parent, start, replaces
             parent.children += 1
 
@@ -218,7 +164,7 @@ class CallJoiner:
 
         `actions_of` gives the index and the prefix hash of the history's agent messages to try, latest first.
         """
-        by_reply = _grouped(self._calls, lambda call: call.through_reply)
+        by_reply = grouped(self._calls, lambda call: call.through_reply)
         children: dict[int, list[_Call]] = defaultdict(list)
         for call in self._orphans():
             for index, prefix in actions_of(call):
@@ -227,8 +173,8 @@ class CallJoiner:
                     children[prefix].append(call)
                     break
         for prefix, waiting in children.items():
-            parents = _grouped(by_reply[prefix], lambda call: call.scope)
-            for scope, own in _grouped(waiting, lambda call: call.scope).items():
+            parents = grouped(by_reply[prefix], lambda call: call.scope)
+            for scope, own in grouped(waiting, lambda call: call.scope).items():
                 if scope and scope in parents:
                     self._pair(parents[scope], own, are_related=True)
             strangers = [call for call in waiting if call.parent is None]
@@ -238,14 +184,9 @@ class CallJoiner:
 
     def _pair(self, parents: list[_Call], children: list[_Call], are_related: bool) -> None:
         """Give each child one of several equal parents. If they are related, any that are left over fork from one."""
-        signatures: list[Callable[[_Call], Hashable]] = [
-            lambda call: (call.system, call.outcome),
-            lambda call: call.system,
-            lambda call: call.outcome,
-            lambda call: None,
-        ]
-        for signature in signatures if len(parents) > 1 else signatures[-1:]:
-            free = _grouped((parent for parent in reversed(parents) if not parent.children), signature)
+        likenesses = [attrgetter("system", "outcome"), attrgetter("system"), attrgetter("outcome")]
+        for signature in [*(likenesses if len(parents) > 1 else ()), lambda _: None]:
+            free = grouped((parent for parent in reversed(parents) if not parent.children), signature)
             for child in children:
                 pool = free.get(signature(child))
                 if child.parent is None and pool and _may_continue(pool[-1], child):
@@ -267,8 +208,8 @@ class CallJoiner:
         """Link by the last reply alone, where a client dropped or changed older messages."""
         orphans = self._orphans()
         wanted = {call.last_reply for call in orphans} - {0}
-        by_reply = _grouped((call for call in self._calls if call.reply in wanted), lambda call: call.reply)
-        in_conversation = _grouped((c for same in by_reply.values() for c in same), lambda c: (c.conversation, c.reply))
+        by_reply = grouped((call for call in self._calls if call.reply in wanted), lambda call: call.reply)
+        in_conversation = grouped((c for same in by_reply.values() for c in same), lambda c: (c.conversation, c.reply))
         for child in orphans:
             candidates = in_conversation.get((child.conversation, child.last_reply), []) if child.conversation else []
             is_sure = bool(candidates)
@@ -280,7 +221,7 @@ class CallJoiner:
             overlapping = [call for call in earlier if self._overlaps(call, child, is_sure)]
             earlier = overlapping or (earlier if is_sure else [])
             if earlier:
-                parent = max(earlier, key=lambda call: (not call.children, call.rank))
+                parent = max(earlier, key=lambda call: (not call.children, call.rank()))
                 self._link(child, parent, child.last_action + 1, parent.trailing)
 
     def _overlaps(self, parent: _Call, child: _Call, is_sure: bool) -> bool:
@@ -292,8 +233,8 @@ class CallJoiner:
 
     def _link_rewritten_replies(self) -> None:
         """Link to the only unanswered call at a request, where the client changed its reply before showing it."""
-        unanswered = _grouped((c for c in self._calls if c.reply_length and not c.children), lambda call: call.request)
-        own = _grouped((c for same in unanswered.values() for c in same), lambda call: (call.scope, call.request))
+        unanswered = grouped((c for c in self._calls if c.reply_length and not c.children), lambda call: call.request)
+        own = grouped((c for same in unanswered.values() for c in same), lambda call: (call.scope, call.request))
         for child in self._orphans():
             parents = own.get((child.scope, child.before_last_action)) if child.scope else None
             if not parents:
@@ -309,7 +250,7 @@ class CallJoiner:
         if any(call.last_action >= 0 for call in self._calls):
             return
         loose = (call for call in self._calls if call.conversation and call not in self._previous)
-        for calls in _grouped(loose, lambda call: call.conversation).values():
+        for calls in grouped(loose, lambda call: call.conversation).values():
             calls.sort(key=lambda call: (call.order, call.position, -call.choice))
             last = calls[0]
             for call in calls[1:]:
@@ -346,10 +287,10 @@ class CallJoiner:
     def _gather_families(self) -> None:
         """Bring together the calls of one id, and the alternatives at one prefix."""
         for key in (lambda call: call.scope, lambda call: call.position):
-            for name, calls in _grouped(self._calls, key).items():
+            for name, calls in grouped(self._calls, key).items():
                 for call in calls[1:] if name else ():
-                    self._families.union(call, calls[0])
-        for request, calls in _grouped(self._calls, lambda call: call.request).items():
+                    call.join_family(calls[0])
+        for request, calls in grouped(self._calls, lambda call: call.request).items():
             continued = [call for call in calls if call.children]
             characters = calls[0].characters
             ways = len(calls) - 1 if characters <= SHORT_OPENING else len(continued)
@@ -360,28 +301,22 @@ class CallJoiner:
                 if not call.children and call is not chosen:
                     call.tie = chosen.tie = request
                     if not (call.conversation and chosen.conversation):
-                        self._families.union(call, chosen)
+                        call.join_family(chosen)
 
-    def _dialogues(self, family: list[_Call]) -> Iterator[Joined]:
+    def _dialogues(self, family: list[_Call]) -> Iterator[Entry]:
         """Yield the family's main dialogue, and then each other path with the actions that are new in it."""
         paths = _main_first([_path_to(call) for call in family if not call.children])
+        main, name = paths[0], paths[0][0].scope
+        has_one_outcome = len({call.outcome for call in family} - {None}) == 1
         segments: dict[_Call, tuple[str, str, tuple[Message, ...]]] = {}
         counted: set[int] = set()
         outcomes: list[float | None] = []
-        main = paths[0]
-        name = main[0].scope
-        has_one_outcome = len({call.outcome for call in family} - {None}) == 1
         for path in paths:
             own = [call for call in path if call not in segments]
             for call in own:
                 where, group, packed = self._spool[call.slot]
                 segments[call] = (where, group, unpack(packed[call.start :] if call.parent else packed))
-            messages: list[Message] = []
-            for call in path:
-                del messages[len(messages) - (call.replaces if call.parent else 0) :]
-                messages += segments[call][2]
-            if path[-1].reply_length == 1 and not messages[-1].text:  # an empty reply, which nobody answered
-                messages.pop()
+            messages = _messages_along(path, [segments[call][2] for call in path])
             where = segments[own[0]][0]
             try:
                 check_dialogue(len(messages))
@@ -389,31 +324,27 @@ class CallJoiner:
             except PairError as error:
                 self._report.reject(where, error)
                 return
-            if outcomes and (
-                own[0].choice or (has_one_outcome and outcome == outcomes[0] and _was_not_shown(own, main))
-            ):
-                outcome = None
             marked = _with_context(messages, counted)
-            if outcomes and not any(message.role == "agent" and not message.context for message in marked):
-                if outcome is None or outcome in outcomes:
-                    self._counts["Calls that failed or repeat another, and add no action"] += 1
-                    continue
-                marked = tuple(messages)
-            outcomes.append(outcome)
-            group = next((segments[call][1] for call in path if segments[call][1]), None)
-            numbered = f"{name}#{len(outcomes)}" if name and path is not main else name
-            if path is not main and own[0].parent is None and own[0].scope != name:
-                numbered = own[0].scope
-            names = [call.id for call in reversed(own)]
             if path is main:
                 names = [name, *(text for call in reversed(own) for text in (call.conversation, call.trace, call.id))]
+                own_name = name
+            else:
+                if own[0].choice or (has_one_outcome and outcome == outcomes[0] and _was_not_shown(own, main)):
+                    outcome = None
+                if not any(message.role == "agent" and not message.context for message in marked):
+                    if outcome is None or outcome in outcomes:
+                        self._counts["Calls that failed or repeat another, and add no action"] += 1
+                        continue
+                    marked = tuple(messages)
+                self._counts["Retries, regenerations and side calls, kept as dialogues of their own"] += 1
+                names = [call.id for call in reversed(own)]
+                is_apart = own[0].parent is None and own[0].scope != name
+                own_name = own[0].scope if is_apart else name and f"{name}#{len(outcomes) + 1}"
+            outcomes.append(outcome)
+            group = next((segments[call][1] for call in path if segments[call][1]), None)
             ties = [main[0].slot + 1, *(call.tie for call in own if call.tie)]
-            position = min(call.position for call in own)
-            dialogue = Dialogue(numbered, marked, outcome, group, path[-1].tools or path[0].tools, path[-1].model)
-            yield Joined(dialogue, where, position, [text for text in names if text], ties)
-        self._counts["Retries, regenerations and side calls, kept as dialogues of their own"] += max(
-            len(outcomes) - 1, 0
-        )
+            dialogue = Dialogue(own_name, marked, outcome, group, path[-1].tools or path[0].tools, path[-1].model)
+            yield Entry(dialogue, where, min(call.position for call in own), list(filter(None, names)), ties)
 
     def _outcome_of(self, calls: list[_Call], is_main: bool) -> float | None:
         known = [call.outcome for call in calls if call.outcome is not None]
@@ -444,12 +375,22 @@ def _path_to(leaf: _Call) -> list[_Call]:
     return path[::-1]
 
 
+def _messages_along(path: list[_Call], segments: list[tuple[Message, ...]]) -> list[Message]:
+    """Join the messages that each call of a path adds."""
+    messages: list[Message] = []
+    for call, segment in zip(path, segments, strict=True):
+        del messages[len(messages) - (call.replaces if call.parent else 0) :]
+        messages += segment
+    is_last_empty = path[-1].reply_length == 1 and not messages[-1].text  # an empty reply, which nobody answered
+    return messages[:-1] if is_last_empty else messages
+
+
 def _main_first(paths: list[list[_Call]]) -> list[list[_Call]]:
     """Put first the dialogue as the user had it: the latest path among those that start as the longest one does."""
-    threads = _grouped(paths, lambda path: (path[0].system, path[0].request))
+    threads = grouped(paths, lambda path: (path[0].system, path[0].request))
     main = max(threads.values(), key=lambda thread: _thread_rank(max(thread, key=len)))
-    paths.sort(key=lambda path: path[-1].rank, reverse=True)
-    latest = max(main, key=lambda path: (path[-1].order, len(path), path[-1].rank))
+    paths.sort(key=lambda path: path[-1].rank(), reverse=True)
+    latest = max(main, key=lambda path: (path[-1].order, len(path), path[-1].rank()))
     return [latest, *(path for path in paths if path is not latest)]
 
 
@@ -474,13 +415,6 @@ def _with_context(messages: list[Message], counted: set[int]) -> tuple[Message, 
         marked.append(message._replace(context=True, reward=None, labels=()) if is_repeat else message)
         counted.add(prefix)
     return tuple(marked)
-
-
-def _grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    groups: dict[Key, list[Item]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
 
 
 def _last_action(messages: list[Message]) -> int:

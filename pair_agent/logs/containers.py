@@ -10,37 +10,19 @@ import sys
 import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, TextIO
 
-import orjson
-
 from pair_agent.dialogue import Record
 from pair_agent.errors import PairError
-from pair_agent.files import temporary_file, writing_scratch
-from pair_agent.logs import store, tables, transcripts
+from pair_agent.files import writing_scratch
+from pair_agent.logs import store, tables, transcripts, values
 from pair_agent.logs.names import Roles
 from pair_agent.logs.options import DEFAULTS, LogOptions
 from pair_agent.logs.records import BadRecord, Origin, RecordStream
-from pair_agent.logs.values import (
-    DECODER,
-    EXPANDS,
-    EXPANSION,
-    LARGE_BYTES,
-    LARGE_PIECES,
-    NESTING,
-    RECORD_CHARACTERS,
-    SMALL_BYTES,
-    TOO_DEEP,
-    TOO_LONG,
-    check_decoded,
-    check_nesting,
-    count_brackets,
-    from_json,
-    printable,
-    shown,
-)
+from pair_agent.logs.values import RECORD_CHARACTERS, check_decoded, from_json, printable, shown
 
 _LINES = (".jsonl", ".ndjson")
 _JSON = (".json", *_LINES)
@@ -54,6 +36,15 @@ _UNSUPPORTED = {
     b"BZh91AY": "packed with bzip2. Unpack it, or pipe it in and pass -",
     b"%PDF": "a PDF. Export the conversations as JSON, CSV or xlsx",
 }
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+}
+_PARQUET, _ZIP = b"PAR1", b"PK\x03\x04"
+_HEAD_BYTES, _CHUNK = 1 << 18, 1 << 20
+_NEXT = re.compile(r"[^\s,\ufeff]")
 
 
 def read_records(path: str | Path, options: LogOptions = DEFAULTS) -> Iterator[tuple[str, Record]]:
@@ -76,13 +67,19 @@ def suffix_of(path: str | Path) -> str:
 def scan_file(path: str | Path, origin: Origin, options: LogOptions) -> RecordStream:
     """Yield records as `read_records` does, and a `BadRecord` for each one that can be stepped over."""
     try:
-        with open_bytes(path) as (head, stream):
-            if head.startswith((b"PAR1", b"PK\x03\x04")):
-                yield from _scan_binary(path, head, stream, origin, options)
-            elif head.startswith(store.SQLITE):
-                yield from _scan_store(path, stream, origin)
-            else:
-                yield from _scan_text(suffix_of(path), head, stream, origin, options)
+        with ExitStack() as stack:
+            is_piped = str(path) == "-"
+            stream = _PeekableStream(sys.stdin.buffer if is_piped else stack.enter_context(Path(path).open("rb")))
+            if is_packed := stream.head.startswith(b"\x1f\x8b"):
+                stream = _PeekableStream(stack.enter_context(gzip.GzipFile(fileobj=stream)), packed=stream)
+            if not stream.head.startswith((_PARQUET, _ZIP, store.SQLITE)):
+                yield from _scan_text(suffix_of(path), stream, origin, options)
+                return
+            if is_piped or is_packed or not Path(path).is_file():  # these formats cannot be read from start to end
+                path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "copy")
+                with writing_scratch(), path.open("wb") as copy:
+                    shutil.copyfileobj(stream, copy)
+            yield from _scan_binary(Path(path), stream.head, origin, options)
     except PairError as error:
         joint = ", " if str(error).startswith(("line ", "row ")) else ": "
         raise PairError(f"{origin.name}{joint}{error}.") from None
@@ -94,36 +91,25 @@ def scan_file(path: str | Path, origin: Origin, options: LogOptions) -> RecordSt
         raise PairError(f"Cannot read {origin.name}: {printable(error.strerror or str(error))}.") from None
 
 
-def _scan_binary(path: str | Path, head: bytes, stream: IO[bytes], origin: Origin, options: LogOptions) -> RecordStream:
-    with ExitStack() as stack:
-        # Both formats keep their index at the end, so what comes from a pipe or from gzip needs a copy.
-        file: IO[bytes] | None = None
-        if str(path) != "-" and Path(path).is_file():
-            file = stack.enter_context(Path(path).open("rb"))
-        if file is None or file.read(4) != head[:4]:
-            file = stack.enter_context(temporary_file())
-            shutil.copyfileobj(stream, file)
-        try:
-            is_parquet = head.startswith(b"PAR1")
-            yield from tables.scan_parquet(file, origin) if is_parquet else tables.scan_workbook(file, origin, options)
-        except PairError:
-            raise
-        except Exception as error:  # the libraries raise many types on a damaged file
-            raise PairError(f"it is not a readable {origin.container} file ({printable(str(error)[:200])})") from None
-
-
-def _scan_store(path: str | Path, stream: IO[bytes], origin: Origin) -> RecordStream:
-    origin.container = "recorded conversations"
-    with tempfile.TemporaryDirectory() as scratch:
-        if str(path) == "-" or not (Path(path).is_file() and store.is_store(Path(path))):  # piped or gzipped
-            with writing_scratch(), (path := Path(scratch, "store")).open("wb") as copy:
-                shutil.copyfileobj(stream, copy)
-        for row in store.rows_of(Path(path)):
+def _scan_binary(path: Path, head: bytes, origin: Origin, options: LogOptions) -> RecordStream:
+    if head.startswith(store.SQLITE):
+        origin.container = "recorded conversations"
+        for row in store.rows_of(path):
             record = {name: row[name] for name in ("id", "arm", "outcome", "messages")}
-            yield f"{origin.name}, row {row['rowid']}", record | {"measures": orjson.loads(row["measures"])}
+            yield f"{origin.name}, row {row['rowid']}", record | {"measures": json.loads(row["measures"])}
+        return
+    scan = tables.scan_parquet if head.startswith(_PARQUET) else tables.scan_workbook
+    try:
+        with path.open("rb") as file:
+            yield from scan(file, origin, options)
+    except PairError:
+        raise
+    except Exception as error:  # the libraries raise many types on a damaged file
+        raise PairError(f"it is not a readable {origin.container} file ({printable(str(error)[:200])})") from None
 
 
-def _scan_text(suffix: str, head: bytes, stream: IO[bytes], origin: Origin, options: LogOptions) -> RecordStream:
+def _scan_text(suffix: str, stream: "_PeekableStream", origin: Origin, options: LogOptions) -> RecordStream:
+    head = stream.head
     for magic, kind in _UNSUPPORTED.items():
         if head.startswith(magic):
             raise PairError(f"it is {kind}")
@@ -131,35 +117,24 @@ def _scan_text(suffix: str, head: bytes, stream: IO[bytes], origin: Origin, opti
         raise PairError("it is a tar archive. Unpack it and pass the folder")
     encoding = options.file_encoding or _BYTE_ORDER_MARKS.get(head[:4]) or _BYTE_ORDER_MARKS.get(head[:2], "utf-8")
     if encoding == "utf-8" and head[:200].count(0) > 2:
-        raise PairError(
-            "it is not UTF-8 text. If it is text, name its encoding with --file-encoding, such as utf-16-le"
-        )
-    text = open_text(stream, encoding)
+        advice = "If it is text, name its encoding with --file-encoding, such as utf-16-le"
+        raise PairError(f"it is not UTF-8 text. {advice}")
+    # Bytes that do not decode are kept as marks, so that `check_decoded` can refuse just the record that has them.
+    text = io.TextIOWrapper(io.BufferedReader(stream), encoding, errors="surrogateescape", newline="")
     start = head.decode(encoding, "replace").lstrip("\ufeff").lstrip()
     is_transcript = suffix not in _JSON and transcripts.opens_with_speaker(start, Roles(options, origin))
     if suffix in _JSON or (suffix not in _TABLES and start.startswith(("{", "[")) and not is_transcript):
-        yield from scan_json(start, text, origin, named_as_lines=suffix in _LINES)
-    elif suffix not in _TABLES and (is_transcript or (suffix == ".txt" and not _has_header(start, options))):
+        is_lines = _one_value_a_line(start, named_as_lines=suffix in _LINES)
+        origin.container = "JSON Lines" if is_lines else "JSON"
+        yield from _scan_lines(text, origin.name) if is_lines else _scan_values(_JsonCursor(text), origin.name)
+    elif suffix not in _TABLES and (is_transcript or (suffix == ".txt" and not tables.has_header(start, options))):
         origin.container = "text"
         if len(content := text.read(RECORD_CHARACTERS + 1)) > RECORD_CHARACTERS:
-            raise PairError(TOO_LONG)
+            raise PairError(values.TOO_LONG)
         check_decoded(content)
         yield from transcripts.scan_text(content.lstrip("\ufeff"), origin, options)
     else:
         yield from tables.scan_csv(text, origin, options)
-
-
-def _has_header(start: str, options: LogOptions) -> bool:
-    return tables.find_header(map(tables.split_loosely, start.splitlines()[: tables.HEADER_ROWS]), options)[1] >= 2
-
-
-HEAD_BYTES = 1 << 18
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-}
 
 
 class _PeekableStream(io.RawIOBase):
@@ -168,7 +143,7 @@ class _PeekableStream(io.RawIOBase):
     closed = False  # a text reader asks at every line, and the inherited property is slow to answer
 
     def __init__(self, source: IO[bytes] | gzip.GzipFile, packed: "_PeekableStream | None" = None) -> None:
-        self.head = source.read(HEAD_BYTES)
+        self.head = source.read(_HEAD_BYTES)
         self._unread, self._source, self._packed = io.BytesIO(self.head), source, packed
         self._bytes = self._pieces = 0
 
@@ -179,38 +154,11 @@ class _PeekableStream(io.RawIOBase):
         data = self._unread.read(len(buffer)) or self._source.read(len(buffer))
         buffer[: len(data)] = data
         self._bytes += len(data)
-        if self._packed and self._bytes > EXPANSION * self._packed._bytes:
+        if self._packed and self._bytes > values.EXPANSION * self._packed._bytes:
             self._pieces += max(map(data.count, (b"\n", b"\r", b"}", b"]")))
-            if self._bytes > (SMALL_BYTES if self._pieces > LARGE_PIECES else LARGE_BYTES):
-                raise PairError(EXPANDS)
+            if self._bytes > (values.SMALL_BYTES if self._pieces > values.LARGE_PIECES else values.LARGE_BYTES):
+                raise PairError(values.EXPANDS)
         return len(data)
-
-
-@contextmanager
-def open_bytes(path: str | Path) -> Iterator[tuple[bytes, IO[bytes]]]:
-    """Yield the first bytes of a file or of "-", and a stream of all of them. Gzip is known by its content."""
-    with ExitStack() as stack:
-        stream = _PeekableStream(sys.stdin.buffer if str(path) == "-" else stack.enter_context(Path(path).open("rb")))
-        if stream.head.startswith(b"\x1f\x8b"):
-            stream = _PeekableStream(stack.enter_context(gzip.GzipFile(fileobj=stream)), packed=stream)
-        yield stream.head, io.BufferedReader(stream)
-
-
-def open_text(stream: IO[bytes], encoding: str) -> TextIO:
-    """Bytes that do not decode are kept as marks, so that `check_decoded` can refuse just the record that has them."""
-    return io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline="")
-
-
-_CHUNK = 1 << 20
-_NEXT = re.compile(r"[^\s,\ufeff]")
-
-
-def scan_json(head: str, text: TextIO, origin: Origin, named_as_lines: bool) -> RecordStream:
-    if _one_value_a_line(head, named_as_lines):
-        origin.container = "JSON Lines"
-        return _scan_lines(text, origin.name)
-    origin.container = "JSON"
-    return _scan_values(_JsonCursor(text), origin.name)
 
 
 def _one_value_a_line(head: str, named_as_lines: bool) -> bool:
@@ -232,12 +180,10 @@ def _is_json(line: str) -> bool:
 
 
 def _scan_lines(text: TextIO, name: str) -> RecordStream:
-    number = 0
-    while line := text.readline(RECORD_CHARACTERS + 1):
-        number += 1
+    for number, line in enumerate(iter(partial(text.readline, RECORD_CHARACTERS + 1), ""), 1):
         where = f"{name}, line {number}"
         if len(line) > RECORD_CHARACTERS:
-            yield where, BadRecord(TOO_LONG)
+            yield where, BadRecord(values.TOO_LONG)
             while line and not line.endswith(("\n", "\r")):
                 line = text.readline(_CHUNK)
         elif line := line.strip().removeprefix("\ufeff"):  # files joined with `cat` keep their byte-order marks
@@ -295,21 +241,22 @@ class _JsonCursor:
         return match[0]
 
     def value(self) -> Any:
+        """Return the record that starts here, and move past it."""
         while True:
             try:
-                value, end = DECODER.raw_decode(self._buffer, self.at)
+                value, end = values.DECODER.raw_decode(self._buffer, self.at)
                 break
             except RecursionError:
-                raise PairError(TOO_DEEP) from None
+                raise PairError(values.TOO_DEEP) from None
             except json.JSONDecodeError as error:
                 cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
                 if not cut_short or not self._refill():
                     raise
-        start, self.at = self.at, end
+        written, self.at = self._buffer[self.at : end], end
         try:
-            check_decoded(self._buffer, start, end)
-            if count_brackets(self._buffer, start, end) > NESTING:
-                check_nesting(value)
+            check_decoded(written)
+            if values.count_brackets(written) > values.NESTING:
+                values.check_nesting(value)
         except PairError as error:
             return BadRecord(str(error))
         return _as_record(value)
@@ -317,12 +264,12 @@ class _JsonCursor:
     def _refill(self) -> bool:
         held = len(self._buffer) - self.at
         if held > RECORD_CHARACTERS:
-            raise PairError(TOO_LONG)
+            raise PairError(values.TOO_LONG)
         if not (more := self._text.read(min(max(_CHUNK, held), RECORD_CHARACTERS + 1 - held))):
             return False
         self.line()
         self._buffer, self.at, self._counted = self._buffer[self.at :] + more, 0, 0
-        count_brackets(self._buffer)
+        values.count_brackets(self._buffer)
         return True
 
 

@@ -38,18 +38,8 @@ _ATTACHMENTS = re.compile(rf".*({'|'.join(_MEDIA)}).*|blob|uri|inlinedata|contai
 _KINDS = (_TEXTS, _WRAPPERS, _CALLS, _RESULTS, _UNSPOKEN, _ATTACHMENTS)
 
 _ARGUMENTS = ("arguments", "input", "args", "parameters", "action", "operation")
-_OUTPUTS = (
-    "content",
-    "tool_result",
-    "output",
-    "outputs",
-    "result",
-    "results",
-    "response",
-    "tools",
-    "errorText",
-    "error",
-)
+_ERRORS = ("errorText", "error")
+_OUTPUTS = ("content", "tool_result", "output", "outputs", "result", "results", "response", "tools", *_ERRORS)
 _IDS = ("tool_call_id", "call_id", "tool_use_id", "toolCallId", "toolUseId", "id")
 _NOT_ARGUMENTS = frozenset(["type", "status", "container_id", "fingerprint", *_IDS, *_OUTPUTS])
 
@@ -107,15 +97,6 @@ class PartReader:
         mark, own_id = error_mark(message), _id_of(message)
         return [Result(text, own if mark is None else mark, name or own_id) for text, own, name in results]
 
-    def tool_pieces(self, parts: list[Any]) -> list[Piece]:
-        """Read only the calls and results among these parts."""
-        tools = [
-            part
-            for part in parts
-            if isinstance(part, dict) and ("toolCallId" in part or is_item({"type": _kind_and_body(part)[0]}))
-        ]
-        return self.read(tools)
-
     def output_text(self, output: Any) -> str:
         """Return a tool's output as text. Unlike a reply, it may be any JSON."""
         if not isinstance(output, list | tuple | dict):
@@ -153,17 +134,16 @@ class PartReader:
         elif kind and isinstance(text := _first(body, "text", "content", "value"), str):
             yield text
         elif kind:
-            raise PairError(
-                f"a part of type {shown(written)} is not understood. To drop such parts, pass --ignore-part"
-            )
+            advice = "To drop such parts, pass --ignore-part"
+            raise PairError(f"a part of type {shown(written)} is not understood. {advice}")
         else:
-            raise PairError(
-                f"cannot find the text in {shown(part)}. Name its field with --text-field, as in content.body"
-            )
+            advice = "Name its field with --text-field, as in content.body"
+            raise PairError(f"cannot find the text in {shown(part)}. {advice}")
 
     def _call_with_result(self, kind: str, part: Record) -> Iterator[Piece]:
         """Read a call. A tool that the provider runs is named after its kind, and may hold its own result."""
-        if not _first(part, "name", "toolName", "function", "tool_call", "custom") and not _needs_name(kind):
+        needs_name = fold(kind).endswith(("tooluse", "toolcall", "functioncall"))
+        if not needs_name and not _first(part, "name", "toolName", "function", "tool_call", "custom"):
             rest = {key: value for key, value in part.items() if key not in _NOT_ARGUMENTS and value is not None}
             part = part | {"name": kind.removesuffix("_call"), "arguments": _first(part, *_ARGUMENTS) or rest}
         yield _read_call(part, self._origin.padded)
@@ -192,6 +172,10 @@ def is_item(message: Record) -> bool:
     """Tell whether an entry among messages is a call, a result or thinking of its own, as in the Responses API."""
     kind = message.get("type")
     return isinstance(kind, str) and any(known.fullmatch(fold(kind)) for known in (_CALLS, _RESULTS, _UNSPOKEN))
+
+
+def is_tool_part(part: Record) -> bool:
+    return "toolCallId" in part or is_item({"type": _kind_and_body(part)[0]})
 
 
 def plain(value: Any) -> Any:
@@ -261,7 +245,7 @@ def without_thinking(text: str) -> str:
     A closing tag alone ends thinking that the prompt opened. An opening tag that starts a line and is never closed
     is thinking that was cut off.
     """
-    if not (("<" in text or "[" in text or "◁" in text) and _THINKING_MARK.search(text)):
+    if not _THINKING_MARK.search(text):
         return text
     kept: list[str] = []
     kept_until = position = 0
@@ -302,10 +286,6 @@ def _kind_and_body(part: Record) -> tuple[str, Record]:
     return next(iter(filled)) if is_one_object else "", part
 
 
-def _needs_name(kind: str) -> bool:
-    return fold(kind).endswith(("tooluse", "toolcall", "functioncall"))
-
-
 def _is_result_part(part: Any) -> bool:
     """Tell whether a part of a tool's message is a whole result, and not some of a result's data."""
     kind = fold(_kind_and_body(part)[0]) if isinstance(part, dict) else ""
@@ -325,10 +305,7 @@ def _is_output_part(part: Any) -> bool:
 
 def _medium(kind: str, part: Record) -> str:
     declared = str(_first(part, "modality", "mimeType", "mime_type", "mediaType"))
-    for medium in _MEDIA:
-        if declared.startswith(medium) or medium in kind:
-            return f"[{medium}]"
-    return "[file]"
+    return next((f"[{medium}]" for medium in _MEDIA if declared.startswith(medium) or medium in kind), "[file]")
 
 
 def _id_of(holder: Record) -> str:

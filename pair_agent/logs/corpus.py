@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import overload
+from typing import NamedTuple, overload
 
 import numpy as np
 import orjson
@@ -18,7 +18,7 @@ from pair_agent.errors import PairError
 from pair_agent.logs.history import Extension, find_extensions, opening_key
 from pair_agent.logs.options import LogOptions
 from pair_agent.logs.records import ReadReport
-from pair_agent.logs.values import shown
+from pair_agent.logs.values import grouped, shown
 from pair_agent.logs.writing import Spool, pack, unpack
 
 SPLITS = ("train", "validation", "test")
@@ -27,7 +27,7 @@ Hashes = NDArray[np.uint64]
 _CLUSTER_SALT, _SPLIT_SALT = 0x9E3779B97F4A7C15, 0xD1B54A32D192ED03
 
 
-def find_clusters(names: Hashes, grouped: NDArray[np.bool_], owners: NDArray[np.int64], ties: Hashes) -> Hashes:
+def find_clusters(names: Hashes, has_group: NDArray[np.bool_], owners: NDArray[np.int64], ties: Hashes) -> Hashes:
     """Return one hash for each dialogue, shared by all that are linked through common ties.
 
     Dialogue `owners[i]` holds `ties[i]`. A cluster is called after the least of its dialogues' `names`, those of
@@ -41,7 +41,7 @@ def find_clusters(names: Hashes, grouped: NDArray[np.bool_], owners: NDArray[np.
     nodes = count + len(distinct)
     graph = coo_array((np.ones(len(ties), dtype=bool), (owners, count + tie_nodes)), shape=(nodes, nodes))
     components = connected_components(graph, directed=False)[1][:count]
-    ranked = np.lexsort((names, ~grouped))
+    ranked = np.lexsort((names, ~has_group))
     labels, leaders = np.unique(components[ranked], return_index=True)
     return _mix(names[ranked[leaders]], _CLUSTER_SALT)[np.searchsorted(labels, components)]
 
@@ -121,16 +121,27 @@ def digest(messages: Iterable[Message]) -> int:
     return xxh3_64_intdigest(orjson.dumps([(m.role, m.text if m.tool_calls else m.content) for m in messages]))
 
 
-def _has_annotations(messages: Iterable[Message]) -> bool:
-    return any(message.reward is not None or message.labels for message in messages)
-
-
 class Snapshot(IntEnum):
     """Some logs write a dialogue again after each turn. This says of which dialogues a record may be a snapshot."""
 
     NEVER = 0
     OF_ITS_ID = 1
     OF_ANY_ID = 2
+
+
+class Entry(NamedTuple):
+    """This is a dialogue that has been read, with what is needed to place it among the others."""
+
+    dialogue: Dialogue
+    where: str
+    position: int
+    """Its place among the records."""
+    names: Sequence[str] = ()
+    """The ids by which an outcome file may know it, best first."""
+    ties: Iterable[int] = ()
+    """Dialogues that share one of these numbers stay in one split."""
+    split: str = ""
+    snapshot: Snapshot = Snapshot.NEVER
 
 
 class LogsBuilder:
@@ -146,17 +157,10 @@ class LogsBuilder:
         self._openings, self._snapshots = array("q"), array("b")
         self._tools: dict[tuple[str, ...], int] = {}
 
-    def add(
-        self,
-        dialogue: Dialogue,
-        where: str,
-        position: int,
-        split: str = "",
-        ties: Iterable[int] = (),
-        snapshot: Snapshot = Snapshot.NEVER,
-    ) -> None:
-        """Keep a dialogue, at its `position` among the records. One with an empty id is named after its text."""
-        if not dialogue.actions:
+    def add(self, entry: Entry) -> None:
+        """Keep a dialogue. One with an empty id is named after its text."""
+        dialogue, where, position, _, ties, split, snapshot = entry
+        if not any(message.role == "agent" and not message.context for message in dialogue.messages):
             self._report.ignore(where, "the dialogue has no agent turn")
             return
         if not any(message.content or message.tool_calls for message in dialogue.messages):
@@ -195,10 +199,10 @@ class LogsBuilder:
             return None
         digests, groups = np.array(self._digests, np.uint64), np.array(self._groups, np.uint64)
         owners, ties = np.array(self._owners, np.int64), np.array(self._ties, np.uint64)
-        grouped = groups > 0
-        names = np.where(grouped, groups, digests)
-        names[[slot for slot in snapshots if not grouped[slot]]] = np.iinfo(np.uint64).max
-        clusters = find_clusters(names, grouped, owners, ties)[slots]
+        has_group = groups > 0
+        names = np.where(has_group, groups, digests)
+        names[[slot for slot in snapshots if not has_group[slot]]] = np.iinfo(np.uint64).max
+        clusters = find_clusters(names, has_group, owners, ties)[slots]
         shares = (self._options.validation_share, self._options.test_share)
         splits = assign_splits(clusters, np.array(self._given, np.int8)[slots], *shares)
         if "train" not in splits:
@@ -209,19 +213,9 @@ class LogsBuilder:
                 f"{largest:,} of the {len(slots):,} dialogues are tied by a group, an id or shared text and stay "
                 "together, so the splits are uneven."
             )
-        outcomes = np.array(self._outcomes)[slots]
-        return Logs(
-            self._spool,
-            list(self._tools),
-            np.array(self._outcomes),
-            slots,
-            [ids[s] for s in slots],
-            outcomes,
-            splits,
-            clusters,
-            digests[slots],
-            from_triples,
-        )
+        outcomes = np.array(self._outcomes)
+        stored = (self._spool, list(self._tools), outcomes, slots)
+        return Logs(*stored, [ids[s] for s in slots], outcomes[slots], splits, clusters, digests[slots], from_triples)
 
     def _messages(self, slot: int) -> tuple[Message, ...]:
         return unpack(self._spool[slot][3])
@@ -236,19 +230,16 @@ class LogsBuilder:
         any_id: dict[int, list[int]] = {}
         greetings: dict[int, list[int]] = {}
         for shorter, longer, is_greeting in extensions:
-            by_id: dict[str, list[int]] = defaultdict(list)
-            for slot in longer:
-                by_id[self._ids[slot]].append(slot)
+            by_id = grouped(longer, self._ids.__getitem__)
             unnamed = [slot for slot in longer if self._snapshots[slot] == Snapshot.OF_ANY_ID]
             for slot in shorter:
-                if self._snapshots[slot] == Snapshot.NEVER or _has_annotations(self._messages(slot)):
+                kind = self._snapshots[slot]
+                if kind == Snapshot.NEVER or any(m.reward is not None or m.labels for m in self._messages(slot)):
                     continue
                 if self._ids[slot] and self._ids[slot] in by_id:
                     same_id[slot] = by_id[self._ids[slot]]
-                elif self._snapshots[slot] == Snapshot.OF_ANY_ID and unnamed:
-                    is_alike = self._groups[slot] == self._groups[unnamed[0]]
-                    if is_alike:
-                        (greetings if is_greeting else any_id)[slot] = unnamed
+                elif kind == Snapshot.OF_ANY_ID and unnamed and self._groups[slot] == self._groups[unnamed[0]]:
+                    (greetings if is_greeting else any_id)[slot] = unnamed
         is_the_rule = 4 * len(any_id) >= len(self._ids)
         snapshots = same_id | any_id if is_the_rule else same_id
         outcomes = self._outcomes
@@ -258,20 +249,15 @@ class LogsBuilder:
             for other in longer:
                 outcomes[other] = outcomes[slot] if math.isnan(outcomes[other]) else outcomes[other]
         found = snapshots.keys() | (greetings if is_the_rule else {})
-        if found:
-            self._report.notes.append(
-                f"Records that a longer one of their dialogue repeats, and were merged into it: {len(found):,}."
-            )
+        self._report.counts["Records that a longer one of their dialogue repeats, and were merged into it"] = len(found)
         return found
 
     def _unique_ids(self, dropped: set[int], quiet: bool) -> tuple[list[str], list[int]]:
         """Number repeated ids (`#2`) in a way that the order of files cannot change. Also return the slots to drop."""
         ids = [name or f"{text:016x}" for name, text in zip(self._ids, self._digests, strict=True)]
         taken = Counter(name for slot, name in enumerate(ids) if slot not in dropped)
-        repeats: dict[str, list[int]] = defaultdict(list)
-        for slot, name in enumerate(ids):
-            if taken[name] > 1 and slot not in dropped:
-                repeats[name].append(slot)
+        repeated = (slot for slot, name in enumerate(ids) if taken[name] > 1 and slot not in dropped)
+        repeats = grouped(repeated, ids.__getitem__)
         conflicting = []
         for name, slots in repeats.items():
             conflicting += self._conflicts(name, slots) if self._ids[slots[0]] else []
@@ -299,7 +285,6 @@ class LogsBuilder:
         for slot in reversed(conflicting):
             low, *_, high = sorted(outcomes[self._digests[slot]])
             reason = f"conflicting outcomes: dialogue {shown(name)} is logged with both {low:g} and {high:g}"
-            self._report.reject(
-                self._spool[slot][0], PairError(f"{reason}. If these are trials, pass another --id-field")
-            )
+            error = PairError(f"{reason}. If these are trials, pass another --id-field")
+            self._report.reject(self._spool[slot][0], error)
         return conflicting

@@ -11,9 +11,13 @@ import numpy as np
 from xxhash import xxh3_64, xxh3_128
 
 from pair_agent.dialogue import Message
+from pair_agent.logs.values import grouped
 
 _REACH = 100
 """How many of the newest messages are aligned. At worst, the work grows with the cube of this."""
+SHORT_OPENING = 30
+"""A user who has typed at most this many characters may have said what anyone would."""
+_STOCK_CONTINUATIONS = 10
 
 
 def continued(known: Sequence[Message], history: Sequence[Message]) -> list[Message]:
@@ -86,11 +90,6 @@ def _spoken(messages: Sequence[Message]) -> list[Message]:
     return list(dropwhile(lambda message: message.role == "system", messages))
 
 
-SHORT_OPENING = 30
-"""A user who has typed at most this many characters may have said what anyone would."""
-_STOCK_CONTINUATIONS = 10
-
-
 class Extension(NamedTuple):
     """All the messages of the `shorter` dialogues, which are equal, are the start of each of the `longer` ones."""
 
@@ -134,18 +133,14 @@ def find_extensions(openings: Sequence[int], read: Callable[[int], Sequence[Mess
     """Find the dialogues that others extend. Only those that share their `opening_key` with another are read."""
     keys = np.array(openings, np.int64)
     distinct, counts = np.unique(keys[keys != 0], return_counts=True)
-    alike: dict[int, list[int]] = defaultdict(list)
-    for index in np.flatnonzero(np.isin(keys, distinct[counts > 1])).tolist():
-        alike[openings[index]].append(index)
-    for indices in alike.values():
+    shared = np.flatnonzero(np.isin(keys, distinct[counts > 1])).tolist()
+    for indices in grouped(shared, openings.__getitem__).values():
         yield from _extensions_among(indices, read)
 
 
 def _extensions_among(indices: list[int], read: Callable[[int], Sequence[Message]]) -> Iterator[Extension]:
     hashes = {index: array("Q", dict.fromkeys(prefix_hashes(read(index)))) for index in indices}
-    ending_at: dict[int, list[int]] = defaultdict(list)
-    for index in indices:
-        ending_at[hashes[index][-1]].append(index)
+    ending_at = grouped(indices, lambda index: hashes[index][-1])
     longer: dict[int, list[int]] = defaultdict(list)
     continuations: dict[int, set[int]] = defaultdict(set)
     for index in indices:

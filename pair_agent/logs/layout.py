@@ -1,7 +1,7 @@
 """Which form a record has, which of its fields serves which purpose, and the messages in those fields."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from itertools import islice
 from typing import Any, Literal, NamedTuple
@@ -9,10 +9,11 @@ from typing import Any, Literal, NamedTuple
 from pair_agent.dialogue import Message, Record
 from pair_agent.errors import PairError
 from pair_agent.logs import names
-from pair_agent.logs.bodies import api_replies, at, filled
+from pair_agent.logs.bodies import api_replies, filled
 from pair_agent.logs.messages import MessageReader
+from pair_agent.logs.names import at
 from pair_agent.logs.options import LogOptions
-from pair_agent.logs.records import BadRecord, Origin, RecordStream, peek
+from pair_agent.logs.records import BadRecord, Origin, RecordStream
 from pair_agent.logs.values import (
     COMPARISONS,
     AmbiguousError,
@@ -27,7 +28,8 @@ from pair_agent.logs.values import (
 )
 
 Form = Literal["dialogue", "message", "exchange", "triple", "call"]
-_IDS = (*names.MAIN_ID, *names.OTHER_ID)
+Shape = tuple[tuple[str, ...], bool]
+"""This is a record's keys, and whether one that usually holds messages holds a list."""
 _OF_A_MESSAGE = (
     *(*names.ROLE, *names.TEXT, *names.TOOL_CALLS, *names.TIME, *names.OUTCOME),
     *("name", "type", "tool_call_id", "refusal", "annotations", "audio", "weight"),
@@ -41,26 +43,6 @@ _SPAN_MARKS = (
 )
 """A record that has all the fields of one entry comes from a tracing tool."""
 _CONDITION = re.compile(r"(?P<field>[^<>=!]+)(?P<operator>[<>!=]?=|[<>])(?P<wanted>.*)", re.DOTALL)
-
-
-class FieldFlags(NamedTuple):
-    """These are the options that name fields, in a form that can key a cache."""
-
-    messages_field: str | None
-    response_field: str | None
-    id_field: str | None
-    group_field: str | None
-    model_field: str | None
-    role_field: str | None
-    text_field: str | None
-    turn_field: str | None
-    time_field: str | None
-    outcome_field: str | None
-    turn_reward_field: str | None
-
-    @classmethod
-    def of(cls, options: LogOptions) -> "FieldFlags":
-        return cls(*(getattr(options, name) for name in cls._fields))
 
 
 class Layout(NamedTuple):
@@ -83,20 +65,25 @@ class Layout(NamedTuple):
     only_a_message: bool = False
     """No field could be a dialogue's id under an unusual name."""
 
+    @property
+    def is_row(self) -> bool:
+        """A message is a piece of a dialogue, and so is an exchange whose id names one."""
+        if self.form != "exchange":
+            return self.form == "message"
+        return self.id is not None and (names.fold(self.id) != "id" or bool(self.turn))
+
     def describe(self, origin: Origin) -> None:
         body = {"message": None, "dialogue": self.body[0]}.get(self.form, " + ".join(self.body))
         purposes = {"messages": body, "id": self.id, "group": self.group, "system": self.system, "turn": self.turn}
         purposes |= {"time": " + ".join(self.times), "turn reward": self.turn_reward}
-        purposes |= {"advantage": self.advantage, "split": self.split}
-        purposes["tools"] = self.tools
+        purposes |= {"advantage": self.advantage, "split": self.split, "tools": self.tools}
         origin.forms.add(self.form)
         origin.fields.update({purpose: key for purpose, key in purposes.items() if key})
 
 
-def layout_of(record: Record, flags: FieldFlags) -> Layout:
+def shape_of(record: Record) -> Shape:
     keys = tuple(record)
-    lists = _message_keys(keys)
-    return _layout(keys, flags, bool(lists) and any(isinstance(record[key], list) for key in lists))
+    return keys, any(isinstance(record[key], list) for key in _message_keys(keys))
 
 
 @lru_cache(maxsize=1024)
@@ -104,49 +91,59 @@ def _message_keys(keys: tuple[str, ...]) -> tuple[str, ...]:
     return names.find(keys, names.MESSAGES)
 
 
-@lru_cache(maxsize=1024)
-def _layout(keys: tuple[str, ...], flags: FieldFlags, has_list: bool) -> Layout:
-    form, body = _form(keys, flags, has_list)
+def find_layout(shape: Shape, options: LogOptions) -> Layout:
+    """Work out the layout of all records of one shape."""
+    keys, has_list = shape
+    form, body = _form(keys, options, has_list)
     rest = [key for key in keys if key not in body or form == "dialogue"]
-    reward = names.first(rest, (), flags.turn_reward_field)
-    outcomes = tuple(key for key in names.find(rest, names.OUTCOME, flags.outcome_field) if key != reward)
-    group = names.first(rest, names.GROUP, flags.group_field)
-    layout = Layout(form, body, id_key(rest, flags.id_field, form), group, outcomes, turn_reward=reward)
-    layout = layout._replace(may_name_model=bool(names.find(rest, (*names.MODEL, "metadata"), flags.model_field)))
+    reward, outcomes = names.first(rest, (), options.turn_reward_field), outcome_keys(rest, options)
+    group = names.first(rest, names.GROUP, options.group_field)
+    layout = Layout(form, body, id_key(rest, options.id_field, form), group, outcomes, turn_reward=reward)
+    layout = layout._replace(may_name_model=bool(names.find(rest, (*names.MODEL, "metadata"), options.model_field)))
     if form == "triple":
         return layout._replace(advantage=names.first(rest, ["advantage"]), split=names.first(rest, ["split"]))
     if form == "dialogue":
-        if "requester_id" in keys and not flags.group_field:  # a ticket's `group_id` is the team that answered it
+        if "requester_id" in keys and not options.group_field:  # a ticket's `group_id` is the team that answered it
             layout = layout._replace(group=None)
         return layout._replace(system=names.first(rest, names.SYSTEM), tools=names.first(rest, names.TOOLS))
-    times = _time_keys(rest, flags)
+    times = _time_keys(rest, options)
     return layout._replace(
         system=names.first(rest, names.SYSTEM) if form == "exchange" else None,
-        turn=names.first(rest, names.TURN, flags.turn_field) if flags.turn_field or not flags.time_field else None,
+        turn=names.first(rest, names.TURN, options.turn_field)
+        if options.turn_field or not options.time_field
+        else None,
         times=times,
         message_id=names.first(rest, names.MESSAGE_ID),
         only_a_message=set(rest) <= {*names.find(rest, _OF_A_MESSAGE), *times, *outcomes, reward},
     )
 
 
-def _time_keys(keys: list[str], flags: FieldFlags) -> tuple[str, ...]:
-    if sure := names.find(keys, names.SURE_TIME, flags.time_field):
+def outcome_keys(keys: Collection[str], options: LogOptions) -> tuple[str, ...]:
+    rewards = names.find(keys, (), options.turn_reward_field)
+    return tuple(key for key in names.find(keys, names.OUTCOME, options.outcome_field) if key not in rewards)
+
+
+def _time_keys(keys: list[str], options: LogOptions) -> tuple[str, ...]:
+    if sure := names.find(keys, names.SURE_TIME, options.time_field):
         return sure[:1]
-    found, day = names.find(keys, names.TIME, flags.time_field), names.find(keys, ["date"])[:1]
+    found, day = names.find(keys, names.TIME, options.time_field), names.find(keys, ["date"])[:1]
     rivals = tuple(key for key in found if key not in day)
-    if len(rivals) > 1 and not names.find(keys, names.TURN, flags.turn_field):
+    if len(rivals) > 1 and not names.find(keys, names.TURN, options.turn_field):
         raise AmbiguousError(f"any of {listed(rivals)} may order the rows. Choose one with --time-field")
     return day + found[:1] if found and names.fold(found[0]) == "time" else found[:1]
 
 
-def _form(keys: tuple[str, ...], flags: FieldFlags, has_list: bool) -> tuple[Form, tuple[str, ...]]:
-    messages = names.find(keys, names.MESSAGES, flags.messages_field)
-    if messages and (has_list or flags.messages_field):
+def _form(keys: tuple[str, ...], options: LogOptions, has_list: bool) -> tuple[Form, tuple[str, ...]]:
+    messages = names.find(keys, names.MESSAGES, options.messages_field)
+    if messages and (has_list or options.messages_field):
         return "dialogue", messages
-    if not flags.messages_field:
+    if not options.messages_field:
         if len(triple := names.find(keys, ["prefix", "action"])) == 2:
             return "triple", triple
-        roles, texts = names.find(keys, names.ROLE, flags.role_field), names.find(keys, names.TEXT, flags.text_field)
+        roles, texts = (
+            names.find(keys, names.ROLE, options.role_field),
+            names.find(keys, names.TEXT, options.text_field),
+        )
         if roles and len(texts) > 1:
             raise AmbiguousError(f"any of {listed(texts)} may hold the text. Choose one with --text-field")
         if roles and (texts or names.find(keys, names.TOOL_CALLS)):
@@ -171,10 +168,9 @@ def _with_instruction(keys: tuple[str, ...], sides: tuple[str, ...]) -> tuple[st
     return *dict.fromkeys([*instruction, *names.find(keys, ["context", "input"]), sides[0]]), sides[1]
 
 
-@lru_cache(maxsize=1024)
-def is_span(keys: tuple[Any, ...], flags: FieldFlags) -> bool:
+def is_span(keys: tuple[Any, ...], options: LogOptions) -> bool:
     """Tell whether a record with these keys comes from a tracing tool, and is no dialogue or message itself."""
-    is_message = names.find(keys, names.ROLE, flags.role_field) and names.find(keys, names.TEXT, flags.text_field)
+    is_message = names.find(keys, names.ROLE, options.role_field) and names.find(keys, names.TEXT, options.text_field)
     if is_message or _message_keys(keys) or len(names.find(keys, ["prefix", "action"])) == 2:
         return False
     if any(str(key).startswith(("gen_ai.", "attributes.gen_ai", "llm.input", "attributes.llm")) for key in keys):
@@ -195,7 +191,7 @@ def id_key(keys: Any, flag: str | None, form: Form) -> str | None:
     return others[0] if others else names.first(keys, ["id"])
 
 
-def first_filled(record: Record, keys: tuple[str, ...]) -> Any:
+def _first_filled(record: Record, keys: tuple[str, ...]) -> Any:
     """Return the first of these fields that could hold messages: `turns` may be a count, and `chat` an id."""
     values = [record[key] for key in keys if not is_blank(record[key])] or [None]
     value = next((v for v in values if isinstance(v, list | dict) or (isinstance(v, str) and ":" in v)), values[0])
@@ -204,32 +200,30 @@ def first_filled(record: Record, keys: tuple[str, ...]) -> Any:
     return value
 
 
-def unwrap(scan: RecordStream, flags: FieldFlags) -> RecordStream:
+def unwrap(scan: RecordStream, options: LogOptions) -> RecordStream:
     """A file that is one JSON object around all its records, such as `{"data": [...]}`, gives those records."""
-    top, scan = peek(scan, 1)
-    if not top or not isinstance(top[0][1], dict) or not (inner := list(_inner_records(*top[0], flags))):
-        yield from scan
-        return
-    yield from inner
-    next(scan)
-    for where, record in scan:  # pages of one export, or one page a line
-        yield from (isinstance(record, dict) and list(_inner_records(where, record, flags))) or [(where, record)]
+    for index, (where, record) in enumerate(scan):  # pages of one export, or one page a line
+        inner = list(_inner_records(where, record, options)) if isinstance(record, dict) else []
+        yield from inner or [(where, record)]
+        if index == 0 and not inner:
+            break
+    yield from scan
 
 
-def _inner_records(where: str, wrapper: Record, flags: FieldFlags) -> Iterator[tuple[str, Any]]:
+def _inner_records(where: str, wrapper: Record, options: LogOptions) -> Iterator[tuple[str, Any]]:
     where = where.removesuffix(", record 1")
-    own = _layout_if_any(wrapper, flags)
-    if own is None and len(wrapper) > 1 and all(_is_dialogue(item, flags) for item in islice(wrapper.values(), 2)):
+    own = _layout_if_any(wrapper, options)
+    if own is None and len(wrapper) > 1 and all(_is_dialogue(item, options) for item in islice(wrapper.values(), 2)):
         for key, item in wrapper.items():
             yield f"{where}, key {shown(key)}", {"id": key} | (item if isinstance(item, dict) else {"messages": item})
         return
     for key, items in wrapper.items():
-        if not isinstance(items, list) or not items or (inner := _layout_if_any(items[0], flags)) is None:
+        if not isinstance(items, list) or not items or (inner := _layout_if_any(items[0], options)) is None:
             continue
         if inner.form == "dialogue" and not _message_keys(inner.body) and not _is_transcript(items[0], inner):
             continue
         if (own is None and inner.form != "message") or (
-            (own is None or key in own.body) and _are_several_dialogues(items, inner, flags)
+            (own is None or key in own.body) and _are_several_dialogues(items, inner, options)
         ):
             for position, item in enumerate(items, 1):
                 record = item if isinstance(item, dict) else BadRecord(f"expected a JSON object, found {shown(item)}")
@@ -241,64 +235,63 @@ def _is_transcript(record: Record, layout: Layout) -> bool:
     return any(isinstance(record[key], list | dict) or ":" in str(record[key])[:200] for key in layout.body)
 
 
-def _is_dialogue(value: Any, flags: FieldFlags) -> bool:
+def _is_dialogue(value: Any, options: LogOptions) -> bool:
     if not isinstance(value, list):
-        return _layout_if_any(value, flags) is not None
-    layout = _layout_if_any(value[0], flags) if value else None
-    return layout is not None and layout.form == "message" and not _are_several_dialogues(value, layout, flags)
+        return _layout_if_any(value, options) is not None
+    layout = _layout_if_any(value[0], options) if value else None
+    return layout is not None and layout.form == "message" and not _are_several_dialogues(value, layout, options)
 
 
-def _layout_if_any(item: Any, flags: FieldFlags) -> Layout | None:
-    if isinstance(item, dict) and is_span(tuple(item), flags):
+def _layout_if_any(item: Any, options: LogOptions) -> Layout | None:
+    if isinstance(item, dict) and is_span(tuple(item), options):
         return Layout("call", (), None, None, ())
     try:
-        return layout_of(item, flags) if isinstance(item, dict) else None
+        return find_layout(shape_of(item), options) if isinstance(item, dict) else None
     except PairError:
         return None
 
 
-def _are_several_dialogues(items: list[Any], layout: Layout, flags: FieldFlags) -> bool:
+def _are_several_dialogues(items: list[Any], layout: Layout, options: LogOptions) -> bool:
     """Tell whether a list called `messages` or `conversations` is a whole export, and not one dialogue's turns."""
     if layout.form == "dialogue":
         return bool(_message_keys(layout.body))
     if layout.form in ("triple", "call") or (layout.form == "exchange" and layout.outcomes):
         return True
-    key = names.first(items[0], (*_IDS, *names.ROW_ID), flags.id_field)
+    key = names.first(items[0], (*names.MAIN_ID, *names.OTHER_ID, *names.ROW_ID), options.id_field)
     return key is not None and len({repr(item.get(key)) for item in items if isinstance(item, dict)}) > 1
 
 
-class RecordFilter:
-    """A filter keeps the records for which every condition of --where holds."""
+class Condition:
+    """This is one condition of --where, such as `env=prod`."""
 
-    def __init__(self, conditions: Iterable[str]) -> None:
-        self.conditions: dict[str, tuple[str, str, str]] = {}
-        """Each condition's field, operator and value, by how it was written."""
-        self.found: set[str] = set()
-        """The conditions whose field some record had."""
-        for text in conditions:
-            match = _CONDITION.fullmatch(text)
-            if match is None or (match["operator"] in COMPARISONS and _as_number(match["wanted"]) is None):
-                raise PairError(f"--where {shown(text)}: write FIELD=VALUE, FIELD!=VALUE, or a limit such as score>=4.")
-            self.conditions[text] = (match["field"].strip(), match["operator"], match["wanted"])
+    def __init__(self, text: str) -> None:
+        match = _CONDITION.fullmatch(text)
+        if match is None or (match["operator"] in COMPARISONS and _as_number(match["wanted"]) is None):
+            raise PairError(f"--where {shown(text)}: write FIELD=VALUE, FIELD!=VALUE, or a limit such as score>=4.")
+        self.text, self._field, self._operator = text, match["field"].strip(), match["operator"]
+        self._limit = _as_number(match["wanted"])
+        self._choices = {identifier(choice).casefold() for choice in match["wanted"].split("|")}
+        self.was_found = False
+        """Whether any record has had the field."""
 
-    def keeps(self, record: Record) -> bool:
-        verdicts = [self._holds(text, record) for text in self.conditions]  # all of them, to note their fields
-        return all(verdicts)
+    def key_in(self, record: Record) -> str | None:
+        key = names.first(record, (), self._field) or names.first(record, (), f"attributes.{self._field}")
+        return key or (self._field if at(record, self._field, ...) is not ... else None)
 
-    def _holds(self, text: str, record: Record) -> bool:
-        field, operator, wanted = self.conditions[text]
-        record = names.with_nested_fields(record, [field])
-        key = names.first(record, (), field) or names.first(record, (), f"attributes.{field}")
-        if key:
-            self.found.add(text)
-        value = record[key] if key else None
-        if operator in COMPARISONS:
-            amount, limit = _as_number(value), _as_number(wanted)
-            return amount is not None and limit is not None and COMPARISONS[operator](amount, limit)
-        values = value if isinstance(value, list) else [value]
-        choices = {identifier(choice).casefold() for choice in wanted.split("|")}
-        is_equal = any(identifier(item).casefold() in choices for item in values)
-        return is_equal != (operator == "!=")
+    def holds(self, record: Record) -> bool:
+        key = self.key_in(record)
+        self.was_found |= bool(key)
+        value = at(record, key) if key else None
+        if self._operator in COMPARISONS:
+            return (amount := _as_number(value)) is not None and COMPARISONS[self._operator](amount, self._limit)
+        items = value if isinstance(value, list) else [value]
+        is_equal = any(identifier(item).casefold() in self._choices for item in items)
+        return is_equal != (self._operator == "!=")
+
+
+def meets(record: Record, conditions: list[Condition]) -> bool:
+    verdicts = [condition.holds(record) for condition in conditions]  # all of them, so that each notes its field
+    return all(verdicts)
 
 
 def _as_number(value: Any) -> float | None:
@@ -308,15 +301,16 @@ def _as_number(value: Any) -> float | None:
         return None
 
 
-def read_model(record: Record, flag: str | None, origin: Origin, *holders: Any) -> str | None:
+def read_model(record: Record, reader: MessageReader, *holders: Any) -> str | None:
     """Return the name of the agent's model, from a record, its metadata, or the further objects given."""
+    flag = reader.options.model_field
     if flag == "none":
         return None
     for holder in (record,) if flag else (record, record.get("metadata"), *holders):
         holder = parse_cell(holder)
         for key in names.find(holder, names.MODEL, flag) if isinstance(holder, dict) else ():
             if isinstance(holder[key], str | int | float) and not missing(holder[key]):
-                origin.fields.setdefault("model", key)
+                reader.origin.fields.setdefault("model", key)
                 return identifier(holder[key])
     return None
 
@@ -326,11 +320,11 @@ def read_dialogue(record: Record, layout: Layout, reader: MessageReader) -> list
     if layout.form == "exchange":
         messages = _read_exchange(record, layout, reader)
     else:
-        messages = reader.dialogue(_with_roles(first_filled(record, layout.body), record))
+        messages = reader.dialogue(_with_roles(_first_filled(record, layout.body), record))
     if messages and layout.system and messages[0].role != "system":
         messages = read_system(record[layout.system], reader) + messages
     check_dialogue(len(messages))
-    return with_labels(with_rewards(messages, record, layout.turn_reward, reader.origin), record, reader)
+    return annotated(messages, record, layout.turn_reward, reader)
 
 
 def read_system(value: Any, reader: MessageReader) -> list[Message]:
@@ -338,9 +332,9 @@ def read_system(value: Any, reader: MessageReader) -> list[Message]:
     parsed = parse_cell(value)
     if isinstance(parsed, dict):
         parsed = filled(parsed, ("parts", "content", "text"))
-    if isinstance(parsed, list) and at(parsed, 0, "role"):
+    if isinstance(parsed, list) and at(parsed, "0.role"):
         return reader.dialogue(parsed)
-    if isinstance(value, str) and not (isinstance(parsed, list) and isinstance(at(parsed, 0), dict)):
+    if isinstance(value, str) and not (isinstance(parsed, list) and isinstance(at(parsed, "0"), dict)):
         parsed = value
     return reader.text("system", parsed) if isinstance(parsed, str | list) and parsed else []
 
@@ -372,14 +366,11 @@ def _with_roles(comments: Any, ticket: Record) -> Any:
     return named
 
 
-def with_rewards(messages: list[Message], record: Record, key: str | None, origin: Origin) -> list[Message]:
-    for index, reward in _per_action_values(messages, record, key, "rewards"):
-        messages[index] = messages[index]._replace(reward=number(reward, origin.decimal_mark))
-    return messages
-
-
-def with_labels(messages: list[Message], record: Record, reader: MessageReader) -> list[Message]:
-    for name in reader.label_fields:
+def annotated(messages: list[Message], record: Record, reward_key: str | None, reader: MessageReader) -> list[Message]:
+    """Give the agent's messages the rewards and the labels that the record lists for them."""
+    for index, reward in _per_action_values(messages, record, reward_key, "rewards"):
+        messages[index] = messages[index]._replace(reward=number(reward, reader.origin.decimal_mark))
+    for name in reader.options.label_field:
         for index, label in _per_action_values(messages, record, names.first(record, (), name), "labels"):
             messages[index] = reader.labelled(messages[index], {name: label})
     return messages

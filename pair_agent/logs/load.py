@@ -1,23 +1,31 @@
 """The one path from any source to `Logs`."""
 
 import gc
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from itertools import islice
-from pathlib import Path
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
+from pair_agent.config import flag
 from pair_agent.dialogue import Dialogue, Record, ToolCall
 from pair_agent.errors import PairError
-from pair_agent.logs import names
 from pair_agent.logs.calls import CallJoiner
-from pair_agent.logs.corpus import Logs, LogsBuilder, Snapshot
-from pair_agent.logs.layout import FieldFlags, Layout, RecordFilter, layout_of, read_dialogue, read_model, unwrap
-from pair_agent.logs.messages import MessageReader
+from pair_agent.logs.corpus import Entry, Logs, LogsBuilder, Snapshot
+from pair_agent.logs.layout import (
+    Layout,
+    Shape,
+    find_layout,
+    meets,
+    outcome_keys,
+    read_dialogue,
+    read_model,
+    shape_of,
+    unwrap,
+)
+from pair_agent.logs.messages import PRIVATE_NOTES, MessageReader
 from pair_agent.logs.names import with_nested_fields
 from pair_agent.logs.options import DEFAULTS, LogOptions
 from pair_agent.logs.outcomes import Outcomes
@@ -26,7 +34,7 @@ from pair_agent.logs.rows import RowBuffer, RowReader
 from pair_agent.logs.sources import open_sources
 from pair_agent.logs.traces import CallReader, expand_spans
 from pair_agent.logs.triples import TripleChainer
-from pair_agent.logs.values import AmbiguousError, check_dialogue, encodable, identifier, listed, number, shown
+from pair_agent.logs.values import AmbiguousError, as_dict, check_dialogue, encodable, identifier, listed, number, shown
 from pair_agent.progress import progress
 
 
@@ -49,7 +57,19 @@ def read_logs(sources: Any, options: LogOptions, report: ReadReport) -> Logs | N
     loader = _Loader(options, report)
     with progress("Reading logs", None) as advance:
         for origin, scan in open_sources(sources, options, report.notes):
-            loader.read(origin, scan, advance)
+            origin.number = len(report.origins)
+            report.origins.append(origin)
+            reader = _SourceReader(origin, options, loader)
+            records = expand_spans(unwrap(scan, options), options)
+            for where, record in loader.filtered(records, origin) if options.where else records:
+                report.records += 1
+                if not report.records % 1000:
+                    advance(1000)
+                try:
+                    reader.read(where, record, report.records)
+                except PairError as error:
+                    report.reject(where, error)
+                    reader.note_bad(record, report.records)
     return loader.finish()
 
 
@@ -57,7 +77,7 @@ def why_empty(report: ReadReport) -> str:
     """Explain a reading that gave no dialogue."""
     counts = [what for origin in report.origins for what in origin.counts]
     if not report.left_out:
-        if counts or report.notes:
+        if counts or report.notes or report.counts.total():
             return " ".join(["No dialogue was found.", *report.finish()])
         return f"No records in {', '.join(origin.name for origin in report.origins[:3]) or 'the given sources'}."
     where, reason, bad = min(report.left_out, key=lambda entry: not entry.bad)
@@ -71,216 +91,172 @@ def why_empty(report: ReadReport) -> str:
     return f"No dialogue has an agent turn. The roles are {listed(roles)}: name the agent's with --agent-role."
 
 
+class _SourceReader:
+    """A source reader hands each record of one file or dataset to the reader of its form."""
+
+    def __init__(self, origin: Origin, options: LogOptions, loader: "_Loader") -> None:
+        self._origin, self._options, self._loader = origin, options, loader
+        self._paths = [path for path in options.named_fields if "." in path]
+        self._messages = MessageReader(options, origin)
+        self._calls = CallReader(self._messages, loader.outcomes)
+        self._readers_of = lru_cache(1024)(self._find_readers)
+        self._rows: RowReader | None = None
+        """This read the latest row, if there has been one."""
+
+    def read(self, where: str, record: Any, position: int) -> None:
+        loader, rows, fault = self._loader, self._rows, None
+        if isinstance(record, BadRecord):
+            fault, record = record
+            if record is None:
+                raise PairError(fault)
+        elif isinstance(record, Dialogue):
+            loader.note_kind(False, where)
+            loader.keep(Entry(record := _encodable(record), where, position, [record.id or self._origin.stem]))
+            return
+        if self._paths:
+            record = with_nested_fields(record, self._paths)
+        if rows and not fault and rows.layout.form == "message" and tuple(record) == rows.keys:
+            rows.add(where, record, position)  # nearly every row of a table
+            return
+        if len(self._origin.columns) < 2:
+            self._origin.columns |= dict.fromkeys(islice(record, 50))
+        if not fault and (call := self._calls.read(record)):
+            loader.note_kind(False, where)
+            loader.calls.add(call, where, position)
+            return
+        record = rows.completed(record) if rows else record
+        layout, rows = self._readers_of(shape_of(record))
+        self._rows = rows or self._rows
+        loader.note_kind(layout.form == "triple", where)
+        if fault:
+            raise PairError(fault)
+        if rows:
+            rows.add(where, record, position)
+        elif layout.form == "triple":
+            loader.triples.add(where, record, layout, self._messages)
+        else:
+            loader.keep(self._whole(where, record, position, layout))
+
+    def note_bad(self, record: Any, position: int) -> None:
+        """Drop a bad row's dialogue, and keep a bad record's outcome, to tell whether skipping skews the outcomes."""
+        record = with_nested_fields(as_dict(record.part if isinstance(record, BadRecord) else record), self._paths)
+        if self._rows:
+            self._rows.discard_dialogue(record, position)
+        with suppress(PairError):
+            outcome = self._loader.outcomes.of_skipped(record, outcome_keys(record, self._options), self._origin)
+            if outcome is not None:
+                self._loader.skipped_outcomes.append(outcome)
+
+    def _find_readers(self, shape: Shape) -> tuple[Layout, RowReader | None]:
+        layout = find_layout(shape, self._options)
+        layout.describe(self._origin)
+        if not layout.is_row:
+            return layout, None
+        return layout, RowReader(shape[0], layout, self._messages, self._loader.outcomes, self._loader.rows)
+
+    def _whole(self, where: str, record: Record, position: int, layout: Layout) -> Entry:
+        """Read a record that is a whole dialogue."""
+        origin, reader = self._origin, self._messages
+        private_notes = origin.counts.get(PRIVATE_NOTES)
+        messages = tuple(read_dialogue(record, layout, reader))
+        if not messages and private_notes == origin.counts.get(PRIVATE_NOTES):
+            raise PairError("the dialogue has no messages")
+        name = identifier(record[layout.id]) if layout.id else ""
+        group = identifier(record[layout.group]) if layout.group else ""
+        outcome = self._loader.outcomes.of(record, layout.outcomes, origin)
+        tools = reader.tools(record[layout.tools]) if layout.tools else ()
+        model = read_model(record, reader) if layout.may_name_model else None
+        # A field such as `conversation_id` vouches that its dialogues differ. A bare `id` may be a request's.
+        snapshot = Snapshot.OF_ANY_ID if layout.id in (None, "id") else Snapshot.OF_ITS_ID
+        if origin.container == "recorded conversations":
+            snapshot = Snapshot.NEVER
+        dialogue = Dialogue(name, messages, outcome, group or None, tools, model)
+        return Entry(dialogue, where, position, [name or origin.stem], snapshot=snapshot)
+
+
 class _Loader:
-    """A loader hands each record to the reader of its form, and collects the dialogues that come of them."""
+    """A loader collects the dialogues of all sources, and the rows, calls and triples that have yet to be joined."""
 
     def __init__(self, options: LogOptions, report: ReadReport) -> None:
         self._options, self._report = options, report
-        self._flags = FieldFlags.of(options)
-        self._paths = [path for path in self._flags if path and "." in path]
-        self._outcomes = Outcomes(options, report)
+        self.outcomes = Outcomes(options, report)
+        self.rows, self.calls, self.triples = RowBuffer(options, report), CallJoiner(report), TripleChainer()
+        self.skipped_outcomes: list[float] = []
         self._builder = LogsBuilder(options, report)
-        self._rows = RowBuffer(options, report)
-        self._calls = CallJoiner(report)
-        self._triples = TripleChainer()
-        self._readers: list[MessageReader] = []
+        self._of_outcome_file = [condition for condition in self.outcomes.where if condition.was_found]
         self._first_of_kind: dict[bool, str] = {}
         """Where the first triple (True) and the first other record (False) are."""
-        self._conditions_found: set[str] = set()
-        self._skipped_outcomes: list[float] = []
 
-    def read(self, origin: Origin, scan: RecordStream, advance: Callable[[int], None]) -> None:
-        """Read one source."""
-        report, source = self._report, len(self._readers)
-        reader = MessageReader(self._options, origin)
-        report.origins.append(origin)
-        self._readers.append(reader)
-        calls = CallReader(reader, self._outcomes, self._options)
-        # By the keys too: rows with and without `tool_calls` share a layout, and only the latter are plain text.
-        row_reader = lru_cache(64)(lambda layout, _: RowReader(layout, reader, self._outcomes, self._options, source))
-        layout, rows, row_keys = None, None, ()
-        records = expand_spans(unwrap(scan, self._flags), self._flags)
-        for where, record in self._filtered(records, origin) if self._options.where else records:
-            report.records += 1
-            if not report.records % 1000:
-                advance(1000)
-            try:
-                fault = None
-                if isinstance(record, BadRecord):
-                    if record.part is None:
-                        raise PairError(record.reason)
-                    fault, record = record
-                elif isinstance(record, Dialogue):
-                    self._note_kind(False, where)
-                    self._keep(_encodable(record), where, report.records, source)
-                    continue
-                if self._paths:
-                    record = with_nested_fields(record, self._paths)
-                if rows and not rows.is_exchange and tuple(record) == row_keys:  # nearly every row of a table
-                    rows.add(where, record, report.records, self._rows, fault)
-                    continue
-                if len(origin.columns) < 2:
-                    origin.columns |= dict.fromkeys(islice(record, 50))
-                if not fault and (call := calls.read(record)):
-                    self._note_kind(False, where)
-                    self._calls.add(call, where, report.records)
-                    continue
-                if rows:
-                    record = rows.completed(record)
-                found = layout_of(record, self._flags)
-                if found is not layout:
-                    layout = found
-                    found.describe(origin)
-                    self._note_kind(found.form == "triple", where)
-                if _is_row(found):
-                    row_keys = tuple(record)
-                    rows = row_reader(found, row_keys)
-                    rows.add(where, record, report.records, self._rows, fault)
-                elif fault:
-                    raise PairError(fault)
-                else:
-                    self._read_whole(where, record, found, source)
-            except PairError as error:
-                report.reject(where, error)
-                self._note_skipped(record, origin)
-                if rows and (key := rows.owner(record)) is not None:
-                    self._rows.discard(key, report.records)
-
-    def _filtered(self, records: RecordStream, origin: Origin) -> RecordStream:
+    def filtered(self, records: RecordStream, origin: Origin) -> RecordStream:
         """Apply --where. A condition on the outcome file counts here too only if the first record has its field."""
-        record_filter = None
+        conditions = None
         for where, record in records:
-            if isinstance(record, dict):
-                if record_filter is None:
-                    probe = RecordFilter(self._options.where)
-                    probe.keeps(record)
-                    elsewhere = self._outcomes.filtered_by - probe.found
-                    record_filter = RecordFilter(text for text in self._options.where if text not in elsewhere)
-                    origin.columns |= dict.fromkeys(islice(record, 50))
-                is_kept = record_filter.keeps(record)
-                self._conditions_found |= record_filter.found
-                if not is_kept:
-                    origin.counts["Records that --where left out"] += 1
-                    continue
-            yield where, record
+            if isinstance(record, dict) and conditions is None:
+                conditions = [c for c in self.outcomes.where if c not in self._of_outcome_file or c.key_in(record)]
+                origin.columns |= dict.fromkeys(islice(record, 50))
+            if isinstance(record, dict) and conditions and not meets(record, conditions):
+                origin.counts["Records that --where left out"] += 1
+            else:
+                yield where, record
 
-    def _read_whole(self, where: str, record: Record, layout: Layout, source: int) -> None:
-        reader = self._readers[source]
-        if layout.form == "triple":
-            self._triples.add(where, record, layout, reader)
-            return
-        dropped = sum(reader.origin.counts.values())
-        messages = tuple(read_dialogue(record, layout, reader))
-        if not messages and dropped == sum(reader.origin.counts.values()):  # else all were private notes
-            raise PairError("the dialogue has no messages")
-        name, group = (identifier(record[key]) if key else "" for key in (layout.id, layout.group))
-        outcome = self._outcomes.of(record, layout.outcomes, reader.origin)
-        tools = reader.tools(record[layout.tools]) if layout.tools else ()
-        model = read_model(record, self._options.model_field, reader.origin) if layout.may_name_model else None
-        # A field such as `conversation_id` vouches that its dialogues differ. A bare `id` may be a request's.
-        snapshot = Snapshot.OF_ANY_ID if layout.id in (None, "id") else Snapshot.OF_ITS_ID
-        if reader.origin.container == "recorded conversations":
-            snapshot = Snapshot.NEVER
-        self._keep(
-            Dialogue(name, messages, outcome, group or None, tools, model),
-            where,
-            self._report.records,
-            source,
-            snapshot,
-        )
-
-    def _note_skipped(self, record: Any, origin: Origin) -> None:
-        """Keep a bad record's outcome, to tell whether skipping changes the rate of success."""
-        if isinstance(record, dict):
-            with suppress(PairError):
-                keys = names.find(record, names.OUTCOME, self._options.outcome_field)
-                if (outcome := self._outcomes.of(record, keys, origin)) is not None:
-                    self._skipped_outcomes.append(outcome)
-
-    def _note_kind(self, is_triple: bool, where: str) -> None:
+    def note_kind(self, is_triple: bool, where: str) -> None:
         self._first_of_kind.setdefault(is_triple, where)
         if len(self._first_of_kind) > 1:
-            raise AmbiguousError(
-                f"triples ({self._first_of_kind[True]}) and logs ({self._first_of_kind[False]}) cannot be read "
-                "together. Pass only one kind"
-            )
+            kinds = f"triples ({self._first_of_kind[True]}) and logs ({self._first_of_kind[False]})"
+            raise AmbiguousError(f"{kinds} cannot be read together. Pass only one kind")
 
-    def _keep(
-        self, dialogue: Dialogue, where: str, position: int, source: int, snapshot: Snapshot = Snapshot.NEVER
-    ) -> None:
+    def keep(self, entry: Entry) -> None:
         if self._options.outcome_file:
-            # A dialogue that is a file of its own goes by the file's name.
-            name = dialogue.id or Path(self._readers[source].origin.name.removesuffix(".gz")).stem
-            dialogue = replace(dialogue, outcome=self._outcomes.join([name], dialogue.outcome))
-        self._builder.add(dialogue, where, position, snapshot=snapshot)
-
-    def _keep_calls(self) -> None:
-        for dialogue, where, position, ids, ties in self._calls.finish():
-            try:
-                outcome = self._outcomes.join(ids, dialogue.outcome) if self._options.outcome_file else dialogue.outcome
-                self._builder.add(replace(dialogue, outcome=outcome), where, position, ties=ties)
-            except PairError as error:
-                self._report.reject(where, error)
+            outcome = self.outcomes.join(entry.names, entry.dialogue.outcome)
+            entry = entry._replace(dialogue=replace(entry.dialogue, outcome=outcome))
+        self._builder.add(entry)
 
     def finish(self) -> Logs | None:
         """Assemble the dialogues that came in pieces, and split them all."""
-        self._check_conditions_were_used()
+        columns = dict.fromkeys(column for origin in self._report.origins for column in origin.columns)
+        fields = f"The fields are {listed(columns)}."
+        for condition in self.outcomes.where:
+            if not condition.was_found:
+                raise PairError(f"--where {shown(condition.text)}: no record has that field. {fields}")
         collecting = gc.isenabled()
         gc.disable()  # rows come back as millions of lists with no cycles, and searching them costs a third more time
         try:
-            self._rows.finish(self._readers, self._keep)
-            self._keep_calls()
-            self._triples.finish(self._builder)
+            for entry in chain(self.rows.finish(), self.calls.finish(), self.triples.finish()):
+                try:
+                    self.keep(entry)
+                except PairError as error:
+                    self._report.reject(entry.where, error)
         finally:
             if collecting:
                 gc.enable()
         logs = self._builder.finish(from_triples=True in self._first_of_kind)
         if logs is not None:
-            self._check_flags_were_used()
+            if columns:
+                self._check_flags_were_used(fields)
             self._compare_skipped(logs)
-            self._outcomes.finish(logs)
+            self.outcomes.finish(logs)
         return logs
 
     def _compare_skipped(self, logs: Logs) -> None:
-        skipped, kept = self._skipped_outcomes, logs.outcomes[~np.isnan(logs.outcomes)]
+        skipped, kept = self.skipped_outcomes, logs.outcomes[~np.isnan(logs.outcomes)]
         if len(kept) and len(skipped) > max(5, len(kept) / 20):
             self._report.notes.append(
                 f"The bad records have a mean outcome of {np.mean(skipped):.2g}, and the others of {kept.mean():.2g}. "
                 "If these differ, leaving them out skews what is learned."
             )
 
-    def _check_conditions_were_used(self) -> None:
-        columns = dict.fromkeys(column for origin in self._report.origins for column in origin.columns)
-        for text in self._options.where:
-            if text not in self._conditions_found | self._outcomes.filtered_by:
-                raise PairError(f"--where {shown(text)}: no record has that field. The fields are {listed(columns)}.")
-
-    def _check_flags_were_used(self) -> None:
+    def _check_flags_were_used(self, fields: str) -> None:
         """A misspelt field must not pass for one that is merely empty."""
-        used = {purpose for origin in self._report.origins for purpose in origin.fields}
-        columns = dict.fromkeys(column for origin in self._report.origins for column in origin.columns)
         response = self._options.response_field
         if response not in (None, "none") and not any("call" in origin.forms for origin in self._report.origins):
-            raise PairError(
-                f"--response-field {shown(response)}: no record has a reply there. The fields are {listed(columns)}."
-            )
-        if self._options.model_field == "none":
-            used.add("model")
+            raise PairError(f"--response-field {shown(response)}: no record has a reply there. {fields}")
+        used = {purpose for origin in self._report.origins for purpose in origin.fields}
         for purpose in ("id", "group", "model", "turn", "time", "outcome", "turn reward"):
-            flag = f"{purpose.replace(' ', '_')}_field"
-            name = getattr(self._options, flag)
-            if name and columns and purpose not in used:
-                raise PairError(
-                    f"--{flag.replace('_', '-')} {shown(name)}: no record has a value there that could be used. "
-                    f"The fields are {listed(columns)}."
-                )
-
-
-def _is_row(layout: Layout) -> bool:
-    """A message is a piece of a dialogue, and so is an exchange whose id names one."""
-    if layout.form != "exchange":
-        return layout.form == "message"
-    return layout.id is not None and (names.fold(layout.id) != "id" or bool(layout.turn))
+            option = f"{purpose.replace(' ', '_')}_field"
+            name = getattr(self._options, option)
+            if name and purpose not in used and (purpose, name) != ("model", "none"):
+                problem = "no record has a value there that could be used"
+                raise PairError(f"{flag(option)} {shown(name)}: {problem}. {fields}")
 
 
 def _encodable(dialogue: Dialogue) -> Dialogue:

@@ -1,7 +1,9 @@
 """Messages in each vendor's form, read as the project's own types."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import lru_cache
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from pair_agent.dialogue import Message, Record, Role, link_results
@@ -13,6 +15,7 @@ from pair_agent.logs.content import (
     Piece,
     Result,
     is_item,
+    is_tool_part,
     plain,
     read_calls_with_ids,
     tool_schemas,
@@ -28,6 +31,7 @@ from pair_agent.logs.values import (
     check_dialogue,
     check_nesting,
     clean,
+    dicts_in,
     identifier,
     is_blank,
     listed,
@@ -37,11 +41,12 @@ from pair_agent.logs.values import (
     shown,
     to_json,
 )
+from pair_agent.logs.writing import PLAIN
 
+PRIVATE_NOTES = "Private notes, which were left out (--keep-private reads them)"
 _TEXT = (*names.TEXT, "contents", "refusal")
 _REASONING = ("reasoning_content", "reasoning", "reasoning_details", "thinking", "thinking_blocks", "finish_reason")
 """With one of these fields, a message may lack a text: the model only thought, or was stopped."""
-_DEFAULTS = Message("user", "")[2:]
 _ENVELOPES = ("kwargs", "data", "message")
 _PRIVACY = {
     **dict.fromkeys(
@@ -63,7 +68,7 @@ class _MessageKeys(NamedTuple):
     roles: tuple[str, ...]
     texts: tuple[str, ...]
     calls: tuple[str, ...]
-    reward: str | None
+    rewards: tuple[str, ...]
     privacy: tuple[str, ...]
     simple: bool
     """There is a role and a text, and nothing else to read, as in nearly every message."""
@@ -76,13 +81,11 @@ def _keys_of(
     roles = names.find(keys, (*names.ROLE, "type"), role_field)
     texts = names.find(keys, _TEXT, text_field)
     calls = names.find(keys, (*names.TOOL_CALLS, "invalid_tool_calls"))
-    reward = names.first(keys, (), reward_field)
+    rewards = names.find(keys, (), reward_field)
     privacy = names.find(keys, _PRIVACY)
-    is_chosen = text_field and (
-        "." in text_field or any(key not in texts for key in names.find(keys, ("content", "parts")))
-    )
-    has_more = bool(calls or reward or privacy or is_chosen or "additional_kwargs" in keys)
-    return _MessageKeys(roles, texts, calls, reward, privacy, bool(roles) and len(texts) == 1 and not has_more)
+    is_chosen = text_field and ("." in text_field or set(names.find(keys, ("content", "parts"))) - set(texts))
+    has_more = bool(calls or rewards or privacy or is_chosen or "additional_kwargs" in keys)
+    return _MessageKeys(roles, texts, calls, rewards, privacy, bool(roles) and len(texts) == 1 and not has_more)
 
 
 class Turns:
@@ -90,40 +93,34 @@ class Turns:
 
     def __init__(self) -> None:
         self.messages: list[Message] = []
-        self.call_ids: dict[int, tuple[str, ...]] = {}
-        self.is_plain = True
-        """Nothing has been read but roles and texts."""
+        self.call_ids: dict[int, list[str]] = {}
 
-    def add(self, message: Message, ids: tuple[str, ...]) -> None:
+    def add(self, message: Message, ids: list[str]) -> None:
         if any(ids):
             self.call_ids[len(self.messages)] = ids
         self.messages.append(message)
 
     def add_to_reply(self, call: Call) -> None:
         """Add a call that was logged as an item of its own to the agent's message before it, if there is one."""
-        reply = Message("agent", "")
-        ids: tuple[str, ...] = ()
-        if self.messages and self.messages[-1].role == "agent":
-            reply = self.messages.pop()
-            ids = self.call_ids.get(len(self.messages), ("",) * len(reply.tool_calls))
-        self.add(reply._replace(tool_calls=(*reply.tool_calls, call.call)), (*ids, call.id))
+        reply = self.messages.pop() if self.messages and self.messages[-1].role == "agent" else Message("agent", "")
+        ids = self.call_ids.get(len(self.messages), [""] * len(reply.tool_calls))
+        self.add(reply._replace(tool_calls=(*reply.tool_calls, call.call)), [*ids, call.id])
 
 
 class MessageReader:
     """A reader reads the messages of one source."""
 
     def __init__(self, options: LogOptions, origin: Origin) -> None:
-        self.origin = origin
+        self.options, self.origin = options, origin
         self.roles = Roles(options, origin)
-        self.label_fields = options.label_field
-        self._options = options
         self._parts = PartReader(origin, options.ignore_part)
         self._fields = (options.role_field, options.text_field, options.turn_reward_field or "reward")
         self._row_fields = (options.role_field, options.text_field, options.turn_reward_field)
         text_holder = (options.text_field or "").rpartition(".")[0]
         self._envelopes = (*_ENVELOPES, text_holder) if text_holder else _ENVELOPES
-        self._paths = [path for path in (*self._fields, *self.label_fields, text_holder) if path and "." in path]
-        self._last_keys: _MessageKeys | None = None
+        self._paths = [path for path in (*self._fields, *options.label_field, text_holder) if path and "." in path]
+        self._plain_shapes: dict[tuple[Any, ...], Callable[[Record], Any]] = {}
+        """For keys that hold a role, a text and nothing else to read, this gets those two."""
         self._last_tools: tuple[Any, tuple[str, ...]] = (None, ())
 
     def dialogue(self, raw: Any) -> list[Message]:
@@ -139,7 +136,14 @@ class MessageReader:
             labels = set()
             for position, item in enumerate(raw, 1):
                 try:
-                    labels.add(self._read(item, self._fields, turns))
+                    # Nearly every message is plain speech, in a shape and with a label that have been read before.
+                    sides = type(item) is dict and self._plain_shapes.get(tuple(item))
+                    label, text = sides(item) if sides else (None, None)
+                    if type(label) is str and type(text) is str and (role := self.roles.speakers.get(label)):
+                        turns.messages.append(tuple.__new__(Message, (role, spoken_text(role, text), *PLAIN)))
+                    else:
+                        label = self._read(item, self._fields, turns)
+                    labels.add(label)
                 except PairError as error:
                     raise type(error)(f"message {position}: {error}") from None
         else:
@@ -156,6 +160,10 @@ class MessageReader:
         turns = Turns()
         return self._read(row, self._row_fields, turns), turns
 
+    def has_plain_rows(self, keys: tuple[str, ...]) -> bool:
+        """Tell whether rows with these keys hold a role, a text and nothing else that a message could have."""
+        return _keys_of(keys, *self._row_fields).simple and not self.options.label_field
+
     def text(self, role: Role, content: Any) -> list[Message]:
         """Read content whose speaker is known from its place in the record."""
         turns = Turns()
@@ -167,8 +175,8 @@ class MessageReader:
         """Make a message of plain text."""
         text = spoken_text(role, text)
         if role == "tool":
-            return Message(role, text, is_error=reads_as_error(text, self._options.tool_error_pattern))
-        return tuple.__new__(Message, (role, text, *_DEFAULTS))  # half the cost of calling Message
+            return Message(role, text, is_error=reads_as_error(text, self.options.tool_error_pattern))
+        return tuple.__new__(Message, (role, text, *PLAIN))  # half the cost of calling Message
 
     def tools(self, raw: Any) -> tuple[str, ...]:
         """Read the schemas of the tools on offer. Most records repeat the last one's."""
@@ -183,7 +191,7 @@ class MessageReader:
         if message.role != "agent":
             return message
         fields = with_nested_fields(fields, self._paths)
-        values = {name: fields[key] for name in self.label_fields if (key := names.first(fields, (), name))}
+        values = {name: fields[key] for name in self.options.label_field if (key := names.first(fields, (), name))}
         if nested := [name for name, value in values.items() if isinstance(value, list | dict)]:
             raise PairError(f"the label {shown(nested[0])} must be one value, not {shown(values[nested[0]])}")
         labels = [(name, identifier(value).casefold()) for name, value in values.items() if not is_blank(value)]
@@ -191,38 +199,18 @@ class MessageReader:
 
     def _read(self, raw: Any, fields: tuple[str | None, ...], turns: Turns) -> str:
         """Add what one raw message holds to `turns`, and return its speaker's label."""
-        if type(raw) is not dict:
-            if isinstance(raw, Message):
-                turns.messages.append(raw)
-                return raw.role
-            raw = self._as_dict(raw)
+        if isinstance(raw, Message):
+            turns.messages.append(raw)
+            return raw.role
+        raw = raw if type(raw) is dict else self._as_dict(raw)
         if self._paths:
             raw = with_nested_fields(raw, self._paths)
         keys = _keys_of(tuple(raw), *fields)
-        if keys.simple and not self.label_fields:
-            label, text = raw[keys.roles[0]], raw[keys.texts[0]]
-            if type(label) is str and type(text) is str and (role := self.roles.speakers.get(label)):
-                if keys is not self._last_keys:
-                    self._remember(keys)
-                turns.messages.append(self.spoken(role, text))
-                return label
-        turns.is_plain = False
-        opened = _open_envelope(raw, keys, self._envelopes)
-        if opened is not raw:
-            keys = _keys_of(tuple(opened), *fields)
-        return self._read_in_full(opened, keys, turns)
+        if keys.simple and fields is self._fields and not self.options.label_field and len(self._plain_shapes) < 100:
+            self._plain_shapes[tuple(raw)] = itemgetter(keys.roles[0], keys.texts[0])
+        if (opened := _open_envelope(raw, keys, self._envelopes)) is not raw:
+            raw, keys = opened, _keys_of(tuple(opened), *fields)
 
-    def _as_dict(self, raw: Any) -> Record:
-        """Turn an SDK's object, or a pair such as ["human", "Hi"] or ["Hi", "Hello"], into a dict."""
-        raw = plain(raw)
-        if isinstance(raw, list | tuple) and len(raw) == 2 and all(isinstance(side, str) for side in raw):
-            keys = ("role", "content") if self.roles.knows(raw[0][:100]) else ("user", "assistant")
-            return dict(zip(keys, raw, strict=True))
-        if not isinstance(raw, dict):
-            raise PairError(f"expected an object with a role and content, found {shown(raw)}")
-        return raw
-
-    def _read_in_full(self, raw: Record, keys: _MessageKeys, turns: Turns) -> str:
         label = _label_of(raw, keys)
         if label is None and (sides := names.exchange(raw)):
             turns.messages += self.text("user", raw[sides[0]]) + self.text("agent", raw[sides[1]])
@@ -236,29 +224,44 @@ class MessageReader:
                 else:
                     self._add("agent", [piece], turns)
             return ""
-        if keys is not self._last_keys:
-            self._remember(keys)
+
+        for purpose, found in (("role", keys.roles), ("text", keys.texts), ("turn reward", keys.rewards)):
+            if found:
+                self.origin.fields.setdefault(purpose, found[0])
         role = self.roles.of(label)
         if role is None:
             return label
-        if role != "user" and not self._options.keep_private and _is_private(raw, keys):
-            self.origin.counts["Private notes, which were left out (--keep-private reads them)"] += 1
+        if role != "user" and not self.options.keep_private and _is_private(raw, keys):
+            self.origin.counts[PRIVATE_NOTES] += 1
             return ""
         start = len(turns.messages)
         self._add(role, self._pieces(raw, keys, role, label), turns)
-        if keys.reward or self.label_fields or "calls_back" in raw:
+        if keys.rewards or self.options.label_field or "calls_back" in raw:
             turns.messages[start:] = [self._annotated(message, raw, keys) for message in turns.messages[start:]]
         return label
+
+    def _as_dict(self, raw: Any) -> Record:
+        """Turn an SDK's object, or a pair such as ["human", "Hi"] or ["Hi", "Hello"], into a dict."""
+        raw = plain(raw)
+        if isinstance(raw, list | tuple) and len(raw) == 2 and all(isinstance(side, str) for side in raw):
+            keys = ("role", "content") if self.roles.knows(raw[0][:100]) else ("user", "assistant")
+            return dict(zip(keys, raw, strict=True))
+        if not isinstance(raw, dict):
+            raise PairError(f"expected an object with a role and content, found {shown(raw)}")
+        return raw
 
     def _pieces(self, raw: Record, keys: _MessageKeys, role: Role, label: str) -> list[Any]:
         """Read a message's content, and the calls in its other fields."""
         content_keys = keys.texts or (names.find(raw, _TEXT) if role == "tool" else ())
         content = next((raw[key] for key in content_keys if not is_blank(raw[key])), None)
-        beside = list(self._tool_parts(raw, content)) if self._options.text_field else []
+        beside = []
+        if self.options.text_field:  # it chooses the text, and must not drop the calls and results in other fields
+            others = [part for key in names.find(raw, _TEXT) if raw[key] is not content for part in dicts_in(raw[key])]
+            beside = self._parts.read(list(filter(is_tool_part, others)))
+        elif isinstance(raw.get("parts"), list) and raw["parts"]:
+            content = raw["parts"]  # Vercel's `content` beside them is only their text
         if not (content_keys or keys.calls or beside) and raw.keys().isdisjoint(_REASONING):
             raise PairError(f"no text among the fields {listed(raw)}. Name its field with --text-field")
-        if isinstance(raw.get("parts"), list) and raw["parts"] and not self._options.text_field:
-            content = raw["parts"]  # Vercel's `content` beside them is only their text
         if role == "tool":
             return self._parts.results(raw, content)
         pieces = self._written_calls(content) if names.fold(label) in CALLERS else self._parts.read(content)
@@ -266,9 +269,7 @@ class MessageReader:
         calls = [call for key in keys.calls for call in read_calls_with_ids(raw[key], self.origin.padded)]
         if not calls and isinstance(extra := raw.get("additional_kwargs"), dict):
             calls = read_calls_with_ids(extra.get("tool_calls") or extra.get("function_call"), self.origin.padded)
-        in_content = {
-            piece.call for piece in pieces if isinstance(piece, Call)
-        }  # LangChain lists a call in both places
+        in_content = {piece.call for piece in pieces if isinstance(piece, Call)}  # LangChain lists a call twice
         return pieces + [call for call in calls if call.call not in in_content]
 
     def _written_calls(self, content: Any) -> list[Piece]:
@@ -278,28 +279,16 @@ class MessageReader:
         except PairError:
             return [self._parts.output_text(content)]
 
-    def _tool_parts(self, raw: Record, chosen: Any) -> Iterator[Piece]:
-        """Yield the calls and results among a message's parts, where --text-field chose something else."""
-        for key in names.find(raw, _TEXT):
-            if isinstance(raw[key], list) and raw[key] is not chosen:
-                yield from self._parts.tool_pieces(raw[key])
-
     def _add(self, role: Role, pieces: Iterable[Piece], turns: Turns) -> None:
         """Make messages of the pieces. Results come before the user's words that carry them, and after the agent's."""
-        steps: list[list[Piece]] = [[]]
-        for piece in pieces:
-            if piece is None:
-                steps.append([])
-            else:
-                steps[-1].append(piece)
-        for step in [step for step in steps if step] or [[]]:
+        steps = [list(step) for is_break, step in groupby(pieces, lambda piece: piece is None) if not is_break]
+        for step in steps or [[]]:
             text = "\n".join(piece for piece in step if isinstance(piece, str) and piece)
             calls = [piece for piece in step if isinstance(piece, Call)]
-            entries: list[tuple[Message, tuple[str, ...]]]
-            entries = [(self._result(piece), (piece.id,)) for piece in step if isinstance(piece, Result)]
+            entries = [(self._result(piece), [piece.id]) for piece in step if isinstance(piece, Result)]
             if text.strip() or calls or not entries:
-                message = Message(role, self.spoken(role, text).content, tuple(call for call, _ in calls))
-                entries.insert(0 if role == "agent" else len(entries), (message, tuple(call.id for call in calls)))
+                message = Message(role, spoken_text(role, text), tuple(call for call, _ in calls))
+                entries.insert(0 if role == "agent" else len(entries), (message, [call.id for call in calls]))
             for message, ids in entries:
                 turns.add(message, ids)
 
@@ -310,22 +299,18 @@ class MessageReader:
 
     def _annotated(self, message: Message, raw: Record, keys: _MessageKeys) -> Message:
         """Add what a raw message says besides its content: a reward, labels, or the call that it answers."""
-        if message.role == "agent" and keys.reward:
-            message = message._replace(reward=number(raw[keys.reward], self.origin.decimal_mark))
+        if message.role == "agent" and keys.rewards:
+            message = message._replace(reward=number(raw[keys.rewards[0]], self.origin.decimal_mark))
         if message.role == "tool" and type(raw.get("calls_back")) is int and 0 < raw["calls_back"] < DIALOGUE_MESSAGES:
             message = message._replace(calls_back=raw["calls_back"])
-        return self.labelled(message, raw) if self.label_fields else message
-
-    def _remember(self, keys: _MessageKeys) -> None:
-        self._last_keys = keys
-        for purpose, found in (("role", keys.roles), ("text", keys.texts), ("turn reward", [keys.reward])):
-            if found and found[0]:
-                self.origin.fields.setdefault(purpose, found[0])
+        return self.labelled(message, raw) if self.options.label_field else message
 
 
 def spoken_text(role: Role, text: str) -> str:
     """Return a message's text as the model reads it."""
-    return without_thinking(clean(text)) if role == "agent" else clean(text)
+    text = clean(text)
+    may_think = role == "agent" and ("<" in text or "[" in text or "◁" in text)
+    return without_thinking(text) if may_think else text
 
 
 def _label_of(raw: Record, keys: _MessageKeys) -> str | None:

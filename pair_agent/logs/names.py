@@ -62,6 +62,7 @@ COLUMNS = (
 _FLATTENED_LISTS = ("tool_calls", "contents")
 """Inside a flattened message, these lists hold objects that are flattened too."""
 _NOT_A_LETTER = re.compile(r"[\W_]+")
+_POSITION = re.compile(r"-?\d{1,9}")
 
 
 @lru_cache(maxsize=4096)
@@ -96,21 +97,24 @@ def first(keys: Iterable[Any], usual: Iterable[str], flag: str | None = None) ->
     return next(iter(find(keys, usual, flag)), None)
 
 
-def with_nested_fields(record: Record, paths: Iterable[str]) -> Record:
-    """Return the record with each nested field, such as `meta.ratings.0`, also at the top under that name."""
-    for path in paths:
-        value: Any = record
-        for step in path.split("."):
-            value = parse_cell(value)
-            if isinstance(value, dict) and (key := first(value, (), step)) is not None:
-                value = value[key]
-            elif isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", step) and -len(value) <= int(step) < len(value):
-                value = value[int(step)]
-            else:
-                break
+def at(value: Any, path: str, default: Any = None) -> Any:
+    """Return what lies at a path such as `meta.ratings.0`, which may lead through JSON text."""
+    if isinstance(value, dict) and path in value:
+        return value[path]
+    for step in path.split("."):
+        value = parse_cell(value)
+        if isinstance(value, dict) and (keys := find(value, (), step)):
+            value = value[keys[0]]
+        elif isinstance(value, list) and _POSITION.fullmatch(step) and -len(value) <= int(step) < len(value):
+            value = value[int(step)]
         else:
-            record = {**record, path: value}
-    return record
+            return default
+    return value
+
+
+def with_nested_fields(record: Record, paths: Iterable[str]) -> Record:
+    """Return the record with each nested field that it has also at the top, under its path."""
+    return record | {path: value for path in paths if (value := at(record, path, ...)) is not ...}
 
 
 def nest(flat: Any) -> Any:

@@ -101,6 +101,11 @@ class LogOptions(Config):
     test_share: float = Field(default=0.1, ge=0, lt=1)
     """The share of dialogues held out for evaluation."""
 
+    @property
+    def named_fields(self) -> list[str]:
+        """Return the names that the --...-field flags give."""
+        return [value for name, value in self if name.endswith("_field") and isinstance(value, str) and value]
+
     @field_validator(
         *(f"{role}_role" for role in ("user", "agent", "staff", "system", "tool", "ignore")),
         "outcome_map",

@@ -13,7 +13,7 @@ from dateutil import parser
 from pair_agent.errors import PairError
 from pair_agent.logs.names import fold
 from pair_agent.logs.options import LogOptions
-from pair_agent.logs.records import Origin, ReadReport
+from pair_agent.logs.records import REPEATED_ROWS, Origin, ReadReport
 from pair_agent.logs.values import AmbiguousError, missing, number, shown
 
 Timestamp = tuple[float, float]
@@ -46,15 +46,23 @@ def joined(day: Any, clock: Any) -> Any:
     return f"{day.date() if isinstance(day, datetime) else day} {'' if missing(clock) else clock}"
 
 
+def read_turn(value: Any, decimal_mark: str | None) -> float | None:
+    """Read a turn's number, which may have a label before it, as `t12` has."""
+    try:
+        labelled = _LABELLED_TURN.fullmatch(value) if isinstance(value, str) else None
+        return number(labelled[1] if labelled else value, decimal_mark)
+    except PairError as error:
+        raise type(error)(f"the turn {error}. Choose a --turn-field, or pass --keep-row-order") from None
+
+
 def read_timestamp(value: Any, date_orders: set[str]) -> Timestamp | None:
     """Read a time. A date that works one way only adds that way to `date_orders`."""
     if isinstance(value, str) and value[4:5] == "-":
         try:
             seconds = _seconds(datetime.fromisoformat(value))
+            return seconds, seconds
         except ValueError:
             pass
-        else:
-            return seconds, seconds
     if isinstance(value, datetime | timedelta):
         seconds = _seconds(value) if isinstance(value, datetime) else value.total_seconds()
         return seconds, seconds
@@ -101,7 +109,7 @@ def _parse(text: str) -> tuple[float, float, str | None] | None:
     return day_first, month_first, order
 
 
-def in_seconds(timestamps: Sequence[Timestamp], turns: Sequence[float], date_orders: set[str]) -> list[float]:
+def _in_seconds(timestamps: Sequence[Timestamp], turns: Sequence[float], date_orders: set[str]) -> list[float]:
     """Return one number for each timestamp. Where day and month could be swapped, that must not change the order."""
     day_first, month_first = map(list, zip(*timestamps, strict=True))
     if day_first != month_first and len(date_orders) != 1:
@@ -160,7 +168,8 @@ class RowOrderer:
         column = shown(origin.fields.get(purpose))
         remedy = f"Pass --keep-row-order to follow the file, or --{purpose}-field {column} to follow that column"
         conflict = f"the rows are not in the order of {column}"
-        if is_numbered and is_vague and not _count_up(ordered):
+        has_great_gaps = (ordered[-1].turn or 0) - (ordered[0].turn or 0) > 10 * len(rows)
+        if is_numbered and is_vague and has_great_gaps:
             raise AmbiguousError(f"{conflict}, whose values do not count turns. {remedy}")
         counters = [row.counter for row in rows if row.counter is not None]
         if not is_numbered and len(set(counters)) == len(rows) and _rising(counters):
@@ -176,11 +185,8 @@ class RowOrderer:
         if self._first_scrambled and 4 * self._moved <= self._dialogues:
             raise PairError(self._first_scrambled)
         if self._moved:
-            self._report.notes.append(
-                f"Dialogues whose rows were reordered: {self._moved:,}. The first is {self._first_moved}"
-            )
-        if self._report.repeated_rows:
-            self._report.notes.append(f"Rows that repeat another, and were read once: {self._report.repeated_rows:,}.")
+            note = f"Dialogues whose rows were reordered: {self._moved:,}. The first is {self._first_moved}"
+            self._report.notes.append(note)
 
     def _without_repeats(self, rows: list[Row], is_vague: bool) -> list[Row]:
         """Drop a row that was exported twice. People do repeat themselves, so a coarse time is no proof."""
@@ -197,23 +203,8 @@ class RowOrderer:
             is_repeat = key in seen if is_placed else all_doubled and index and key == keys[index - 1]
             kept += [] if is_repeat else [row]
             seen.add(key)
-        self._report.repeated_rows += len(rows) - len(kept)
+        self._report.counts[REPEATED_ROWS] += len(rows) - len(kept)
         return kept
-
-
-def read_turn(value: Any, decimal_mark: str | None) -> float | None:
-    """Read a turn's number, which may have a label before it, as `t12` has."""
-    try:
-        labelled = _LABELLED_TURN.fullmatch(value) if isinstance(value, str) else None
-        return number(labelled[1] if labelled else value, decimal_mark)
-    except PairError as error:
-        raise type(error)(f"the turn {error}. Choose a --turn-field, or pass --keep-row-order") from None
-
-
-def _count_up(rows: list[Row]) -> bool:
-    """Tell whether sorted rows are numbered without great gaps."""
-    turns = [row.turn or 0 for row in rows]
-    return turns[-1] - turns[0] <= 10 * len(rows)
 
 
 def _take_turns(rows: list[Row]) -> bool:
@@ -253,7 +244,7 @@ def _sorted(rows: list[Row], date_orders: set[str]) -> list[Row]:
     if timed and len(set(keys)) < len(rows):
         if not numbered and _passes_noon([timestamp[0] for timestamp in timestamps]):
             return rows
-        seconds = in_seconds(timestamps, keys, date_orders)
+        seconds = _in_seconds(timestamps, keys, date_orders)
         keys = list(zip(turns, seconds, strict=True)) if numbered else seconds
     if _rising(keys):
         return rows

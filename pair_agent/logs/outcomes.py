@@ -1,15 +1,15 @@
 """Outcomes as people record them: booleans, words, ratings and labels, in the logs or in a second file."""
 
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from pair_agent.dialogue import Record
 from pair_agent.errors import PairError
 from pair_agent.logs import names
 from pair_agent.logs.containers import origin_of, scan_file
 from pair_agent.logs.corpus import Logs
-from pair_agent.logs.layout import RecordFilter, id_key
+from pair_agent.logs.layout import Condition, id_key, meets
 from pair_agent.logs.names import with_nested_fields
 from pair_agent.logs.options import LogOptions
 from pair_agent.logs.records import BadRecord, Origin, ReadReport, RecordStream
@@ -29,13 +29,10 @@ _THRESHOLD = re.compile(
 _PERCENT = -1.0
 """The scale of a percentage, until it is divided by 100."""
 _REMEMBERED_ROWS = 1000
+_Threshold = tuple[list[tuple[str, float]], float | None]
+"""This is the comparisons that a number must pass, such as (">=", 4), and what it is then worth."""
 _GOOD_SHARE = 0.8
 """An outcome is a success from this share of its scale on: 4 of 5, as CSAT counts it."""
-
-
-class _Threshold(NamedTuple):
-    holds: Callable[[float], bool]
-    worth: float | None
 
 
 class Outcomes:
@@ -54,8 +51,8 @@ class Outcomes:
         """The highest share of its scale that any outcome reached, and how that outcome was written."""
         self._scales: dict[float | None, str] = {}
         """An example of each scale seen, where None is a bare value. Ratings are kept on the first until the end."""
-        self.filtered_by: set[str] = set()
-        """The conditions of --where that apply to the outcome file."""
+        self.where = [Condition(text) for text in options.where]
+        """These are shared with the logs. Until those are read, one that `was_found` applies to the outcome file."""
         if options.outcome_file:
             self._read_file(origin_of(options.outcome_file, options))
 
@@ -72,6 +69,12 @@ class Outcomes:
                     f"both {shown(known)} and {shown(key)} may be the outcome. Choose one with --outcome-field"
                 )
             outcome = self._read(key, value, origin)
+        return outcome
+
+    def of_skipped(self, record: Record, keys: tuple[str, ...], origin: Origin) -> float | None:
+        """Return the outcome of a record that is left out. It says nothing of whether the others succeeded."""
+        best, outcome = self._best, self.of(record, keys, origin)
+        self._best = best
         return outcome
 
     def _read(self, key: str, value: Any, origin: Origin) -> float | None:
@@ -105,7 +108,9 @@ class Outcomes:
         if value is None or not self._options.outcome_map:
             return value, False
         worths = [self._labels[label]] if (label := _label(value)) in self._labels else []
-        worths += [threshold.worth for threshold in self._thresholds if threshold.holds(value)]
+        for limits, worth in self._thresholds:
+            if all(COMPARISONS[operator](value, limit) for operator, limit in limits):
+                worths.append(worth)
         if not worths and self._thresholds:
             raise AmbiguousError(f"the outcome {value:g} is under none of the thresholds. Add one to --outcome-map")
         self._used_map |= bool(worths)
@@ -148,32 +153,28 @@ class Outcomes:
             self._report.reject(where, AmbiguousError(str(conflict)) if is_by_design else conflict)
             self._faulty.add(name)
         if "outcome" not in origin.fields:
-            if not columns and (options.outcome_where or self.filtered_by):
+            if not columns and (options.outcome_where or any(condition.was_found for condition in self.where)):
                 raise PairError(f"No row of {origin.name} meets the conditions of --where and --outcome-where.")
-            raise PairError(
-                f"{origin.name} has no outcomes. Name their column with --outcome-field: {listed(columns)}."
-            )
+            advice = f"Name their column with --outcome-field: {listed(columns)}."
+            raise PairError(f"{origin.name} has no outcomes. {advice}")
 
     def _rows(self, origin: Origin) -> RecordStream:
         """Yield the outcome file's rows that pass the filters. Of --where, the conditions on its own columns count."""
-        options = self._options
+        options = self._options.model_copy(update={"sheet": self._options.outcome_sheet})
         paths = [path for path in (options.outcome_field, options.outcome_id_field) if path and "." in path]
-        scan = scan_file(
-            options.outcome_file or "", origin, options.model_copy(update={"sheet": options.outcome_sheet})
-        )
-        row_filter = None
-        for where, record in _unwrapped(scan):
+        own, conditions = [Condition(text) for text in options.outcome_where], None
+        for where, record in _unwrapped(scan_file(options.outcome_file or "", origin, options)):
             self._report.records += 1
             if isinstance(record, BadRecord):
                 self._report.reject(where, PairError(record.reason))
                 continue
-            if row_filter is None:
-                shared = RecordFilter(options.where)
-                shared.keeps(record)
-                self.filtered_by = shared.found
-                row_filter = RecordFilter([*shared.found, *options.outcome_where])
-            if row_filter.keeps(record):
+            if conditions is None:
+                conditions = [condition for condition in self.where if condition.key_in(record)] + own
+            if meets(record, conditions):
                 yield where, with_nested_fields(record, paths)
+        for condition in own:
+            if not condition.was_found:
+                raise PairError(f"--outcome-where {shown(condition.text)}: no row of {origin.name} has that field.")
 
     def _columns(self, record: Record, origin: Origin) -> tuple[str, tuple[str, ...]]:
         options = self._options
@@ -187,7 +188,7 @@ class Outcomes:
         origin.fields["id"] = key
         return key, names.find(record, names.OUTCOME, options.outcome_field)
 
-    def join(self, ids: list[str], own: float | None) -> float | None:
+    def join(self, ids: Sequence[str], own: float | None) -> float | None:
         """Return the outcome of a dialogue that goes by these ids, best first, given the one in its own record."""
         listed_ids = [name for name in ids if name in self._joined]
         if not listed_ids:
@@ -205,6 +206,7 @@ class Outcomes:
 
     def finish(self, logs: Logs) -> None:
         """Put ratings of several scales on one from 0 to 1, and check that the outcome file and the map were of use."""
+        notes = self._report.notes
         if len(self._scales.keys() - {None}) > 1:
             examples = ", ".join(self._scales.values())
             if None in self._scales:
@@ -213,22 +215,18 @@ class Outcomes:
                     f"{self._scales[None]} is not given. Say what each is worth with --outcome-map."
                 )
             logs.rescale_outcomes(self._unit())
-            self._report.notes.append(
-                f"The ratings have several scales ({examples}), so each became a share of its own."
-            )
+            notes.append(f"The ratings have several scales ({examples}), so each became a share of its own.")
         if self._best[1] and self._best[0] < _GOOD_SHARE:
             logs.low_outcome = self._best[1]
         if self._options.outcome_map and self._scales and not self._used_map:
-            self._report.notes.append("No outcome has a label that --outcome-map names, so the map changed nothing.")
+            notes.append("No outcome has a label that --outcome-map names, so the map changed nothing.")
         if self._joined and not self._used:
             raise PairError(
                 f"No id in the outcome file matches a dialogue: it has {listed(self._joined, 3)} and the logs have "
                 f"{listed(self._wanted)}. Name the two id columns with --id-field and --outcome-id-field."
             )
         if unused := [name for name in self._joined if name not in self._used]:
-            self._report.notes.append(
-                f"Ids in the outcome file that match no dialogue: {len(unused):,} ({listed(unused, 3)})."
-            )
+            notes.append(f"Ids in the outcome file that match no dialogue: {len(unused):,} ({listed(unused, 3)}).")
 
 
 def _label(value: Any) -> str:
@@ -278,8 +276,10 @@ def _read_map(entries: list[str]) -> tuple[dict[str, float | None], list[_Thresh
             if not equals or (bound is None and re.match(r" *[<>!=]+ *[-\d]| *[<>]=?$", label)):
                 raise PairError(entry)
             worth = _WORDS[names.fold(written)] if names.fold(written) in _WORDS else number(written)
-            if bound:
-                thresholds.append(_Threshold(_test_of(bound), worth))
+            if bound and bound["operator"]:
+                thresholds.append(([(bound["operator"], float(bound["limit"]))], worth))
+            elif bound:
+                thresholds.append(([(">=", float(bound["low"])), ("<=", float(bound["high"]))], worth))
         except (PairError, ValueError):
             raise PairError(
                 f"--outcome-map {shown(entry)}: write LABEL=NUMBER or LABEL=unknown, as in solved=1,escalated=0, or a "
@@ -287,14 +287,6 @@ def _read_map(entries: list[str]) -> tuple[dict[str, float | None], list[_Thresh
             ) from None
         labels[_label(label)] = worth
     return labels, thresholds
-
-
-def _test_of(bound: re.Match[str]) -> Callable[[float], bool]:
-    if bound["operator"]:
-        limit = float(bound["limit"])
-        return lambda value: COMPARISONS[bound["operator"]](value, limit)
-    low, high = float(bound["low"]), float(bound["high"])
-    return lambda value: low <= value <= high
 
 
 def _unwrapped(scan: RecordStream) -> RecordStream:

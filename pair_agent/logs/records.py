@@ -4,9 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -14,9 +15,10 @@ from pair_agent.dialogue import Record
 from pair_agent.errors import DiskFullError, PairError
 from pair_agent.files import all_records, atomic, check_replaceable
 from pair_agent.logs.options import LogOptions
-from pair_agent.logs.values import AmbiguousError, printable
+from pair_agent.logs.values import AmbiguousError, Item, printable
 
-Item = TypeVar("Item")
+_MOST_BAD_RECORDS = 100_000
+REPEATED_ROWS = "Rows that repeat another, and were read once"
 
 
 class BadRecord(NamedTuple):
@@ -42,6 +44,8 @@ class Origin:
     """Arrow gives every object of a column the keys of all the others, with nulls."""
     only_text: bool = False
     """Every cell is a string, as in CSV."""
+    number: int = 0
+    """Its place among the sources of one reading."""
     forms: set[str] = field(default_factory=set)
     fields: dict[str, str] = field(default_factory=dict)
     """For each purpose, such as "outcome", the field that served it."""
@@ -54,6 +58,11 @@ class Origin:
     counts: Counter[str] = field(default_factory=Counter)
     """How often each thing happened that the user should hear of, by its description."""
 
+    @cached_property
+    def stem(self) -> str:
+        """An outcome file knows a dialogue that is a file of its own by this name."""
+        return Path(self.name.removesuffix(".gz")).stem
+
     def note(self, text: str) -> None:
         self.notes[text] = None
 
@@ -62,9 +71,6 @@ def peek(items: Iterator[Item], count: int = 1) -> tuple[list[Item], Iterator[It
     """Return the first `count` items, and an iterator that still yields all of them."""
     first = list(islice(items, count))
     return first, chain(first, items)
-
-
-_MOST_BAD_RECORDS = 100_000
 
 
 class SkippedRecord(NamedTuple):
@@ -92,9 +98,10 @@ class ReadReport:
         self.origins: list[Origin] = []
         self.left_out: list[SkippedRecord] = []
         self.notes: list[str] = []
+        self.counts: Counter[str] = Counter()
+        """These are as in `Origin`, for what happens across sources."""
         self.records = 0
         self.bad = 0
-        self.repeated_rows = 0
 
     def reject(self, where: str, error: PairError) -> None:
         """Stop at a bad record, or list it."""
@@ -103,9 +110,8 @@ class ReadReport:
         if isinstance(error, AmbiguousError):
             raise PairError(f"{where}: {error}.") from None
         if not self._keep_going:
-            raise PairError(
-                f"{where}: {error}.{' To leave bad records out, pass --skip-bad.' * is_damage(str(error))}"
-            ) from None
+            advice = " To leave bad records out, pass --skip-bad." if is_damage(str(error)) else ""
+            raise PairError(f"{where}: {error}.{advice}") from None
         self.left_out.append(SkippedRecord(where, str(error), bad=True))
         self.bad += 1
         if self.bad > _MOST_BAD_RECORDS and self.bad > 0.9 * self.records:
@@ -117,12 +123,10 @@ class ReadReport:
     def finish(self) -> list[str]:
         """Write the list of skipped records, if asked to skip, and return what a command should tell its user."""
         notes = [*dict.fromkeys(note for origin in self.origins for note in origin.notes), *self.notes]
-        counts = sum((origin.counts for origin in self.origins), Counter[str]())
-        notes += [f"{what}: {count:,}." for what, count in counts.items()]
+        counts = sum((origin.counts for origin in self.origins), self.counts)
+        notes += [f"{what}: {count:,}." for what, count in counts.items() if count]
         harmless = Counter(entry.reason for entry in self.left_out if not entry.bad)
-        notes += [
-            f"Left out {count:,} where {reason}; `pair inspect` lists them." for reason, count in harmless.items()
-        ]
+        notes += [f"Left out {count:,} where {why}; `pair inspect` lists them." for why, count in harmless.items()]
         if self.bad and self._options.skip_bad:
             check_replaceable(self._options.skipped_file, "a list of skipped records", _lists_skipped, overwrite=None)
             with atomic(self._options.skipped_file) as draft, draft.open("wb") as file:

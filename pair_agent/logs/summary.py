@@ -13,9 +13,9 @@ from pair_agent.errors import PairError
 from pair_agent.logs.corpus import SPLITS, Logs
 from pair_agent.logs.load import read_logs, why_empty
 from pair_agent.logs.options import DEFAULTS, LogOptions
-from pair_agent.logs.records import Origin, ReadReport, is_damage
+from pair_agent.logs.records import REPEATED_ROWS, Origin, ReadReport, is_damage
 from pair_agent.logs.store import RecordedTurn, read_recorded, read_turns
-from pair_agent.logs.values import printable, shown
+from pair_agent.logs.values import grouped, printable, shown
 
 Summary = dict[str, Any]
 _FORMS = {
@@ -50,7 +50,7 @@ def summarise(sources: Any, options: LogOptions = DEFAULTS, example: str | None 
         remedy = "unless you pass --skip-bad" if all_damaged else "until you follow the advice above"
         error = error or f"Bad records: {report.bad:,}. They stop a run {remedy}."
     left_out = [entry._asdict() for entry in report.left_out]
-    summary["repeated_rows"] = report.repeated_rows
+    summary["repeated_rows"] = report.counts[REPEATED_ROWS]
     return summary | {"notes": report.finish(), "left_out": left_out, "error": error}
 
 
@@ -149,9 +149,7 @@ def _lines(summary: Summary) -> Iterator[str]:
 
 def _grouped_reasons(left_out: list[Summary]) -> Iterator[str]:
     """Show each kind of fault once, with its count and a few examples. Values and numbers do not make a kind."""
-    kinds: dict[str, list[Summary]] = {}
-    for entry in left_out:
-        kinds.setdefault(_PARTICULARS.sub("", entry["reason"]), []).append(entry)
+    kinds = grouped(left_out, lambda entry: _PARTICULARS.sub("", entry["reason"]))
     ranked = sorted(kinds.values(), key=len, reverse=True)
     for entries in ranked[:_KINDS_SHOWN]:
         if len(entries) > 1:
@@ -189,9 +187,6 @@ def _figures(summary: Summary) -> Iterator[tuple[str, str]]:
     yield "", f"longest message: {summary['longest_message']:,} characters"
 
 
-_SHOWN_CHARACTERS = 300
-
-
 def describe_turns(store: Path, most: int) -> str:
     """Count the turns by mode and by reason, and show the latest `most` in which the first sample lost."""
     modes: Counter[str] = Counter()
@@ -207,9 +202,8 @@ def describe_turns(store: Path, most: int) -> str:
                 changed.append(turn)
     lines = [f"{modes.total():,} turns" + _counted(modes), f"{reasons.total():,} were scored" + _counted(reasons)]
     if reasons:
-        lines.append(
-            f"In {changes:,} of those ({changes / reasons.total():.0%}), PAIR chose another than the first sample."
-        )
+        share = changes / reasons.total()
+        lines.append(f"In {changes:,} of those ({share:.0%}), PAIR chose another than the first sample.")
 
     names = {turn.conversation for turn in changed}
     messages = {row.dialogue.id: row.dialogue.messages for row in read_recorded(store) if row.dialogue.id in names}
@@ -256,4 +250,4 @@ def _counted(counts: Counter[str]) -> str:
 
 def _short(text: str) -> str:
     line = " ".join(text.split())
-    return printable(line if len(line) <= _SHOWN_CHARACTERS else line[:_SHOWN_CHARACTERS] + "...")
+    return printable(line if len(line) <= _EXAMPLE_CHARACTERS else line[:_EXAMPLE_CHARACTERS] + "...")

@@ -6,39 +6,26 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, islice
 from typing import IO, Any, TextIO
 
 from pair_agent.errors import PairError
-from pair_agent.logs import names
+from pair_agent.logs import names, values
 from pair_agent.logs.options import LogOptions
 from pair_agent.logs.records import BadRecord, Origin, RecordStream, peek
-from pair_agent.logs.values import (
-    EXPANDS,
-    EXPANSION,
-    RECORD_CHARACTERS,
-    SMALL_BYTES,
-    TOO_LONG,
-    check_decoded,
-    is_blank,
-    listed,
-    printable,
-    shown,
-)
+from pair_agent.logs.values import RECORD_CHARACTERS, TOO_LONG, check_decoded, is_blank, listed, printable, shown
 
-HEADER_ROWS = 50
+_HEADER_ROWS = 50
 """How far down a header is looked for."""
 _DELIMITERS = ",;\t|"
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})"')
 Rows = Iterator[tuple[int, Sequence[Any]]]
 
 
-def find_header(rows: Iterable[Sequence[Any]], options: LogOptions) -> tuple[int, int]:
-    """Return the index of the row that names the columns, and how many of its names are known.
-
-    Rows above are a title.
-    """
-    flags = [value for name, value in options if name.endswith("_field") and isinstance(value, str) and value]
+def _find_header(rows: Iterable[Sequence[Any]], options: LogOptions) -> tuple[int, int]:
+    """Return the index of the row that names the columns, below any title, and how many of its names are known."""
+    flags = options.named_fields
     known = {names.fold(name) for name in (*names.COLUMNS, *flags, *(flag.split(".")[0] for flag in flags))}
     counts, widths = [], []
     for index, row in enumerate(rows):
@@ -56,7 +43,12 @@ def find_header(rows: Iterable[Sequence[Any]], options: LogOptions) -> tuple[int
     return next(((index, counts[index]) for index, width in enumerate(widths) if width > 1), (0, 0))
 
 
-def split_loosely(line: str) -> list[str]:
+def has_header(start: str, options: LogOptions) -> bool:
+    """Tell whether a text that starts like this is a table with known columns."""
+    return _find_header(map(_split_loosely, start.splitlines()[:_HEADER_ROWS]), options)[1] >= 2
+
+
+def _split_loosely(line: str) -> list[str]:
     return re.split(f"[{_DELIMITERS}]", line[:100_000])
 
 
@@ -64,14 +56,14 @@ def scan_csv(text: TextIO, origin: Origin, options: LogOptions) -> RecordStream:
     csv.field_size_limit(max(csv.field_size_limit(), RECORD_CHARACTERS))
     lines = _text_lines(text)
     top: list[str] = []
-    for line in islice(lines, HEADER_ROWS):
+    for line in islice(lines, _HEADER_ROWS):
         top.append(line)
         if sum(map(len, top)) >= 1_000_000:
             break
     if not top:
         return
-    split = (lambda line: line[:100_000].split(options.delimiter)) if options.delimiter else split_loosely
-    start, _ = find_header(map(split, top), options)
+    split = (lambda line: line[:100_000].split(options.delimiter)) if options.delimiter else _split_loosely
+    start, _ = _find_header(map(split, top), options)
     try:
         sniffed = csv.Sniffer().sniff(top[start][:2000].strip("\r\n"), options.delimiter or _DELIMITERS)
     except csv.Error:  # a single column
@@ -110,17 +102,15 @@ def scan_csv(text: TextIO, origin: Origin, options: LogOptions) -> RecordStream:
 
 
 def _text_lines(text: TextIO) -> Iterator[str]:
-    number = 0
-    while line := text.readline(RECORD_CHARACTERS + 1):
-        number += 1
-        if len(line) > RECORD_CHARACTERS:
-            raise PairError(f"line {number}: {TOO_LONG}")
-        if not line.isascii():
-            try:
+    for number, line in enumerate(iter(partial(text.readline, RECORD_CHARACTERS + 1), ""), 1):
+        try:
+            if len(line) > RECORD_CHARACTERS:
+                raise PairError(TOO_LONG)
+            if not line.isascii():
                 check_decoded(line)
-            except PairError as error:
-                raise PairError(f"line {number}: {error}") from None
-            line = line.removeprefix("\ufeff")
+                line = line.removeprefix("\ufeff")
+        except PairError as error:
+            raise PairError(f"line {number}: {error}") from None
         yield line
 
 
@@ -137,15 +127,13 @@ def _records(rows: Rows, place: str) -> RecordStream:
         columns[index] = column if column not in seen or not column else f"{column} ({index + 1})"
         seen.add(column)
     width = len(columns)
+    too_wide = f"the row has more cells than the header's {width}. Put text that holds the delimiter in quotes"
     for number, row in rows:
         if not row or row == header or (is_blank(row[0]) and all(map(is_blank, row))):
             continue
         record = dict(zip(columns, row if len(row) >= width else [*row, *[None] * width]))  # noqa: B905 - slower
-        if len(row) > width and not all(map(is_blank, row[width:])):
-            reason = f"the row has more cells than the header's {width}. Put text that holds the delimiter in quotes"
-            yield f"{place} {number}", BadRecord(reason, record)
-        else:
-            yield f"{place} {number}", record
+        is_too_wide = len(row) > width and not all(map(is_blank, row[width:]))
+        yield f"{place} {number}", BadRecord(too_wide, record) if is_too_wide else record
 
 
 def scan_workbook(file: IO[bytes], origin: Origin, options: LogOptions) -> RecordStream:
@@ -157,12 +145,12 @@ def scan_workbook(file: IO[bytes], origin: Origin, options: LogOptions) -> Recor
     if not any(part.filename.startswith("xl/") for part in parts):
         raise PairError("it is a zip archive and not an xlsx workbook. Unpack it, or save the table as xlsx or CSV")
     size = sum(part.file_size for part in parts)
-    if size > 4 * SMALL_BYTES and size > EXPANSION * sum(part.compress_size for part in parts):
-        raise PairError(EXPANDS)
+    if size > 4 * values.SMALL_BYTES and size > values.EXPANSION * sum(part.compress_size for part in parts):
+        raise PairError(values.EXPANDS)
     with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no data
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-    sheets = {sheet.title: peek(_sheet_rows(sheet), HEADER_ROWS) for sheet in book.worksheets}
-    headers = {title: find_header((row for _, row in top), options) for title, (top, _) in sheets.items() if top}
+    sheets = {sheet.title: peek(_sheet_rows(sheet), _HEADER_ROWS) for sheet in book.worksheets}
+    headers = {title: _find_header((row for _, row in top), options) for title, (top, _) in sheets.items() if top}
     if not headers:
         return
     title = _choose_sheet({title: known for title, (_, known) in headers.items()}, options.sheet)
@@ -220,7 +208,7 @@ def _filled_down(rows: Rows, merged: dict[int, list[tuple[int, int]]]) -> Rows:
         yield number, [cells.get(column) for column in range(max(cells) + 1)] if spanning else row
 
 
-def scan_parquet(file: IO[bytes], origin: Origin) -> RecordStream:
+def scan_parquet(file: IO[bytes], origin: Origin, _: LogOptions) -> RecordStream:
     import pyarrow.parquet as pq
 
     origin.container, origin.padded = "Parquet", True
@@ -234,7 +222,7 @@ def scan_parquet(file: IO[bytes], origin: Origin) -> RecordStream:
             raise PairError(f"row {number + 1}: {TOO_LONG}")
         # A value that is stored once can stand for a huge text in every row, so batches are small, and single
         # rows where the data is packed unusually tightly.
-        rows = 1 if group.total_byte_size > max(EXPANSION * packed, SMALL_BYTES) else 64
+        rows = 1 if group.total_byte_size > max(values.EXPANSION * packed, values.SMALL_BYTES) else 64
         for batch in table.iter_batches(batch_size=rows, row_groups=[index], use_threads=False):
             for record in batch.to_pylist(maps_as_pydicts="lossy"):
                 number += 1

@@ -1,8 +1,7 @@
 """Rows of (prefix, action, advantage), chained back into the dialogues that they were cut from."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import orjson
@@ -11,11 +10,21 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from pair_agent.dialogue import Dialogue, Message, Record, ToolCall, answered_calls
 from pair_agent.errors import PairError
 from pair_agent.logs import names
-from pair_agent.logs.corpus import SPLITS, LogsBuilder
+from pair_agent.logs.corpus import SPLITS, Entry
 from pair_agent.logs.layout import Layout
 from pair_agent.logs.messages import MessageReader, parse_candidate
 from pair_agent.logs.transcripts import RENDERED, opens_with_speaker, split_rendered
-from pair_agent.logs.values import check_dialogue, from_json, identifier, missing, number, parse_cell, scalar, shown
+from pair_agent.logs.values import (
+    check_dialogue,
+    from_json,
+    grouped,
+    identifier,
+    missing,
+    number,
+    parse_cell,
+    scalar,
+    shown,
+)
 from pair_agent.logs.writing import Spool, pack, unpack
 
 _SPLIT_NAMES = {name: name for name in SPLITS} | dict.fromkeys(("val", "valid", "dev", "eval"), "validation")
@@ -46,8 +55,7 @@ class TripleChainer:
 
     def add(self, where: str, record: Record, layout: Layout, reader: MessageReader) -> None:
         prefix, action = (record[key] for key in layout.body)
-        action = parse_candidate(action if isinstance(action, dict) else scalar(action))
-        action = _with_calls(action)
+        action = _with_calls(parse_candidate(action if isinstance(action, dict) else scalar(action)))
         packed, pieces = self._read_prefix(prefix, reader)
         check_dialogue(len(packed) + 1)
         name, group = (identifier(record[key]) if key else "" for key in (layout.id, layout.group))
@@ -73,10 +81,8 @@ class TripleChainer:
         self._last = (prefix if rendered else "", packed + pack(messages), [*pieces, *map(_bytes, messages)])
         return self._last[1:]
 
-    def finish(self, builder: LogsBuilder) -> None:
-        waiting: dict[int, list[int]] = defaultdict(list)
-        for index in reversed(range(len(self._triples))):
-            waiting[self._triples[index].key].append(index)
+    def finish(self) -> Iterator[Entry]:
+        waiting = grouped(reversed(range(len(self._triples))), lambda index: self._triples[index].key)
         chains = []
         for index in sorted(range(len(self._triples)), key=lambda index: -self._triples[index].length):
             if waiting[self._triples[index].key][-1:] == [index]:
@@ -85,10 +91,9 @@ class TripleChainer:
         branch_points = {prefixes[-1] for _, _, prefixes in chains if prefixes}
         for index, taken, prefixes in chains:
             where, name, group, split, packed = self._spool[index]
-            failed = {turn: self._triples[row].failed_calls for turn, row in taken.items()}
-            messages = _with_errors(list(self._marked(unpack(packed), taken)), failed)
+            messages = _marked(list(unpack(packed)), {turn: self._triples[row] for turn, row in taken.items()})
             ties = branch_points.intersection(prefixes)
-            builder.add(Dialogue(name, messages, None, group or None), where, min(taken.values()), split, ties)
+            yield Entry(Dialogue(name, messages, None, group or None), where, min(taken.values()), (), ties, split)
 
     def _chain(self, index: int, waiting: dict[int, list[int]]) -> tuple[dict[int, int], list[int]]:
         """Return the row from which each action of this dialogue comes, and the hashes of those rows' prefixes."""
@@ -104,14 +109,6 @@ class TripleChainer:
             text.update(data)
             user_spoke = user_spoke or message.role == "user"
         return taken, prefixes
-
-    def _marked(self, messages: Iterable[Message], taken: dict[int, int]) -> Iterator[Message]:
-        for turn, message in enumerate(messages):
-            if turn in taken:
-                triple = self._triples[taken[turn]]
-                yield message._replace(advantage=triple.advantage, labels=triple.labels)
-            else:
-                yield message._replace(context=True) if message.role == "agent" else message
 
 
 def _bytes(message: Message) -> bytes:
@@ -153,15 +150,18 @@ def _read_failed_calls(value: Any) -> list[int] | None:
     return value
 
 
-def _with_errors(messages: list[Message], failed: dict[int, list[int] | None]) -> tuple[Message, ...]:
-    """Mark the results of the calls that failed. No prefix shows the last action's, so an empty one stands in."""
-    last = len(messages) - 1
-    if failed.get(last):
-        messages += [Message("tool", "")] * len(messages[last].tool_calls)
+def _marked(messages: list[Message], triples: dict[int, _Triple]) -> tuple[Message, ...]:
+    """Give each action what its row says, and mark the failed calls' results. Other agent messages are context."""
+    for turn, message in enumerate(messages):
+        if turn in triples:
+            messages[turn] = message._replace(advantage=triples[turn].advantage, labels=triples[turn].labels)
+        elif message.role == "agent":
+            messages[turn] = message._replace(context=True)
+    if triples[len(messages) - 1].failed_calls:  # no prefix shows the last action's results, so empty ones stand in
+        messages += [Message("tool", "")] * len(messages[-1].tool_calls)
     for result, (caller, call) in answered_calls(messages).items():
-        known = failed.get(caller)
-        if known is not None:
-            messages[result] = messages[result]._replace(is_error=call in known)
+        if caller in triples and (failed := triples[caller].failed_calls) is not None:
+            messages[result] = messages[result]._replace(is_error=call in failed)
     return tuple(messages)
 
 

@@ -6,15 +6,16 @@ import math
 import operator
 import re
 import reprlib
-import sys
 import unicodedata
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import date, time
 from itertools import islice
 from numbers import Number
-from typing import Any
+from typing import Any, TypeVar
 
+from pair_agent.dialogue import Record
 from pair_agent.errors import PairError
 
 # Each limit is far above real use, and keeps memory bounded.
@@ -56,9 +57,9 @@ def check_nesting(value: Any) -> None:
     raise PairError(TOO_DEEP)
 
 
-def count_brackets(text: str, start: int = 0, end: int | None = None) -> int:
+def count_brackets(text: str) -> int:
     """Return an upper bound on the lists and objects in JSON text, taken before any is built."""
-    brackets = text.count("{", start, end) + text.count("[", start, end)
+    brackets = text.count("{") + text.count("[")
     if brackets > RECORD_BRACKETS:
         raise PairError(f"it holds more than the limit of {RECORD_BRACKETS:,} lists and objects")
     return brackets
@@ -68,12 +69,16 @@ class AmbiguousError(PairError):
     """A source can be read in more than one way. A flag settles it; skipping records would only hide it."""
 
 
-COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+Item = TypeVar("Item")
+Key = TypeVar("Key")
+
+COMPARISONS: dict[str, Callable[..., bool]] = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 
 DECODER = json.JSONDecoder(strict=False)
 """The standard parser: it keeps big integers exact, and reads the NaN and split emoji that Python itself writes."""
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MISSING = frozenset(["", "-", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "unknown", r"\n"])
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
@@ -208,18 +213,13 @@ def to_json(value: Any) -> str:
 
 
 def parse_cell(value: Any) -> Any:
-    """Return the list or object in a cell, written as JSON or as pandas prints it.
-
-    Anything else comes back as it is.
-    """
+    """Return the list or object in a cell, written as JSON or as pandas prints it. Anything else stays as it is."""
     if not isinstance(value, str):
         return value.tolist() if hasattr(value, "tolist") else value
     if not _STRUCTURE.match(value):
         return value
-    try:
+    with suppress(ValueError):
         return from_json(value)
-    except ValueError:
-        pass
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.literal_eval(value) if len(value) <= _LITERAL_CHARACTERS else value
@@ -227,11 +227,27 @@ def parse_cell(value: Any) -> Any:
         return value
 
 
-_UNDECODED = re.compile("[\udc80-\udcff]")
+def as_dict(value: Any) -> Record:
+    """Return a JSON object as it is, and an empty one for any other value."""
+    return value if isinstance(value, dict) else {}
 
 
-def check_decoded(text: str, start: int = 0, end: int = sys.maxsize) -> None:
-    if not text.isascii() and (mark := _UNDECODED.search(text, start, end)):
+def dicts_in(value: Any) -> list[Record]:
+    """Return the objects in a list, and nothing if it is no list."""
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list | tuple) else []
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    """Return the items by their keys, both in the order in which they came."""
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def check_decoded(text: str) -> None:
+    """Refuse text that holds the mark of a byte that could not be decoded."""
+    if not text.isascii() and (mark := _UNDECODED.search(text)):
         raise PairError(
             f"the byte {ord(mark[0]) & 0xFF:#04x} is not text in the file's encoding, by default UTF-8. "
             "If the whole file has another, name it with --file-encoding, such as cp1252. If not, mend this line"

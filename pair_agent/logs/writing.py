@@ -14,6 +14,10 @@ from pair_agent.dialogue import Dialogue, Message, Record, ToolCall
 from pair_agent.files import temporary_file
 from pair_agent.logs.tool_errors import reads_as_error
 
+PLAIN = Message("user", "")[2:]
+"""These are the other fields of a message that has only a role and a text."""
+_new = tuple.__new__  # half the cost of calling Message, which every pass over the logs pays for each message
+
 
 def to_record(dialogue: Dialogue) -> Record:
     """Return the dialogue in OpenAI log form, which reads back equal."""
@@ -68,19 +72,13 @@ class Spool:
 
 def pack(messages: Iterable[Message]) -> list[Sequence[Any]]:
     """Return messages as a spool stores them. Most are only a role and a text."""
-    return [message[:2] if message[2:] == _PLAIN else message[:] for message in messages]
+    return [message[:2] if message[2:] == PLAIN else message[:] for message in messages]
 
 
 def unpack(rows: Iterable[Sequence[Any]]) -> tuple[Message, ...]:
-    return tuple([_new(Message, (*row, *_PLAIN)) if len(row) == 2 else _unpack_in_full(*row) for row in rows])
+    return tuple([_new(Message, (*row, *PLAIN)) if len(row) == 2 else _unpack_in_full(*row) for row in rows])
 
 
 def _unpack_in_full(role: Any, content: str, calls: list[list[str]], *rest: Any) -> Message:
     message = Message(role, content, tuple(ToolCall(*call) for call in calls), *rest)
     return message._replace(labels=tuple((name, value) for name, value in message.labels))
-
-
-_PLAIN = Message("user", "")[2:]
-
-
-_new = tuple.__new__  # half the cost of calling Message, which every pass over the logs pays for each message

@@ -114,3 +114,20 @@ def test_logs_with_nothing_but_one_low_rating_are_refused(field, value):
 )
 def test_logs_of_nothing_but_successes_are_demonstrations(field, value):
     assert [row["advantage"] for row in build_triples(labelled(value, value, field=field))] == [None, None]
+
+
+def test_a_misspelt_field_in_a_condition_on_the_outcome_file_is_refused(load, save):
+    outcomes = save("outcomes.csv", "id,kind,reward\na,test,1\n")
+    with pytest.raises(PairError, match="--outcome-where 'knd!=test': no row"):
+        load([chat("a", "b", id="a")], outcome_file=outcomes, outcome_where="knd!=test")
+
+
+def test_a_skipped_record_says_nothing_of_whether_the_others_succeeded(load):
+    records = [chat("a", "b", csat=1), {"csat": 5, "messages": [{"role": "?", "content": "c"}]}]
+    assert load(records, skip_bad=True).low_outcome == "'csat' is 1"
+
+
+def test_a_turn_reward_in_a_skipped_record_is_not_taken_for_an_outcome(load):
+    records = [chat(*texts, reward=0) for texts in ("ab", "cdef")]
+    logs = load(records, skip_bad=True, turn_reward_field="reward", outcome_map="yes=1")
+    assert len(logs) == 1 and logs.low_outcome is None and not any("--outcome-map" in note for note in logs.notes)

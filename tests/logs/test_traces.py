@@ -186,3 +186,30 @@ def test_the_agents_model_is_kept_from_every_form_and_moves_no_split(load):
         assert load([to_record(logs[0])])[0] == load([logs[0]])[0] == logs[0]
         assert load(records, model_field="none")[0].model is None
     assert load([chat("a", "b", model="m", build=7)], model_field="build")[0].model == "7"
+
+
+def chunk(index=0, **delta):
+    return {"choices": [{"index": index, "delta": delta}]}
+
+
+def call_piece(name, arguments, **fields):
+    return chunk(tool_calls=[{"index": 0, "function": {"name": name, "arguments": arguments}} | fields])
+
+
+@pytest.mark.parametrize(
+    ("events", "reply"),
+    [
+        ([{"generation": token} for token in ("Gate", " ", "12", "\n", "is", " ", "null")], "Gate 12\nis null"),
+        ([chunk(0, content="Ye"), chunk(1, content="No"), chunk(0, content="s"), chunk(1, content="pe")], "Yes"),
+        (
+            [call_piece("a", '{"x"', id="1"), call_piece("", ": 1}"), call_piece("b", "{}", id="2")],
+            'a({"x": 1})\nb({})',
+        ),
+        ([{"choices": [{"message": {"role": "assistant", "content": "Whole"}}]}], "Whole"),
+        ([chunk(content=""), chunk(refusal="I cannot.")], "I cannot."),
+    ],
+    ids=["blank tokens", "two choices", "calls that share an index", "a whole response in a list", "a refusal"],
+)
+def test_a_streamed_reply_is_put_together_as_its_client_saw_it(load, events, reply):
+    (dialogue,) = load([{"request": chat("Hi"), "response": events}])
+    assert dialogue.messages[-1].text == reply
