@@ -1,6 +1,7 @@
 """Choose the reply that goes out: drop broken samples, merge equal ones, and keep the default unless clearly beaten.
 
-`Agent`, the proxy, `pair ab` and the demo all choose through `Selection`.
+`Agent`, the proxy, `pair ab` and the demo all choose through `Selection`. `samples_wanted` says how many samples a
+reply is worth: one or two at first, and more only while there is doubt.
 """
 
 import inspect
@@ -8,7 +9,7 @@ import logging
 import math
 import statistics
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -17,7 +18,7 @@ from pair_agent.agent.samples import Defect, Kind, Sample, read_sample
 from pair_agent.dialogue import Message, Record
 from pair_agent.errors import PairError
 from pair_agent.logs.messages import parse_candidate
-from pair_agent.logs.values import shown
+from pair_agent.logs.values import grouped, shown
 from pair_agent.logs.writing import to_openai
 
 if TYPE_CHECKING:  # a proxy that only records has no need of torch
@@ -146,10 +147,7 @@ def _admitted_kinds(options: Sequence[Option]) -> tuple[Kind, ...]:
 
 
 def _votes_by_kind(options: Sequence[Option]) -> Counter[Kind]:
-    votes: Counter[Kind] = Counter()
-    for option in options:
-        votes[option.kind] += option.votes
-    return votes
+    return Counter(option.kind for option in options for _ in range(option.votes))
 
 
 def good_enough_score(score_quantiles: Sequence[float]) -> float | None:
@@ -205,8 +203,8 @@ class Selection:
             sample = read_sample(choice, self.request)
             self._groups.setdefault((sample.action, sample.defect), []).append(len(self.samples))
             self.samples.append(sample)
-            if sample.action not in self._ruled_out:
-                self._ruled_out[sample.action] = self._breaks_rule(sample.action)
+            if self.policy.rule and sample.action not in self._ruled_out:
+                self._ruled_out[sample.action] = breaks_rule(self.policy.rule, self.history, sample.action)
 
     @property
     def actions(self) -> list[Message]:
@@ -229,7 +227,8 @@ class Selection:
         """Return the candidates that may go out, by their index."""
         candidates = self.candidates
         options = {}
-        for indices in self._sound_by_deed(candidates):
+        sound = [index for index, each in enumerate(candidates) if not (each.defect or each.vetoed)]
+        for indices in grouped(sound, lambda index: self._deed(candidates[index])).values():
             votes = sum(len(candidates[index].samples) for index in indices)
             index = min(indices, key=lambda index: candidates[index].poor)
             options[index] = Option(candidates[index].kind, votes, candidates[index].details)
@@ -237,14 +236,10 @@ class Selection:
         kinds = _admitted_kinds(list(options.values())) if options else ()
         return {index: each for index, each in options.items() if each.kind in kinds and not candidates[index].poor}
 
-    def _sound_by_deed(self, candidates: list[Candidate]) -> Iterable[list[int]]:
-        """Group the sound candidates by what they do. Equal calls are one deed, whatever text is beside them."""
-        deeds: dict[Any, list[int]] = {}
-        for index, candidate in enumerate(candidates):
-            if not (candidate.defect or candidate.vetoed):
-                action = self.samples[candidate.samples[0]].action
-                deeds.setdefault(tuple(sorted(action.tool_calls)) or action.content, []).append(index)
-        return deeds.values()
+    def _deed(self, candidate: Candidate) -> Hashable:
+        """Return what a candidate does. Equal calls are one deed, whatever text is beside them."""
+        action = self.samples[candidate.samples[0]].action
+        return tuple(sorted(action.tool_calls)) or action.content
 
     def choose(self, usage: Record | None = None) -> Choice:
         """Choose among the samples so far. If any lacks its details, the default goes out, unless vetoes forbid it."""
@@ -289,12 +284,11 @@ class Selection:
         message, action, kind, defect = self.samples[samples[0]]
         details: Any = self._details.get(action, {})
         is_unchecked = not details or defect == "unreadable"
-        vetoed = self._ruled_out[action] or details.get("vetoed", False) or (is_unchecked and self.policy.has_vetoes)
+        vetoed = (
+            self._ruled_out.get(action) or details.get("vetoed", False) or (is_unchecked and self.policy.has_vetoes)
+        )
         poor = bool(defect or vetoed or (details and _is_past_threshold(details, self.policy.config)))
         return Candidate(message, action.text, samples, details, kind, defect, vetoed, poor)
-
-    def _breaks_rule(self, action: Message) -> bool:
-        return self.policy.rule is not None and breaks_rule(self.policy.rule, self.history, action)
 
 
 def checked_rule(rule: Any) -> VetoRule:

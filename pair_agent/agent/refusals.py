@@ -5,7 +5,6 @@ The choice needs this only to count votes: refusals rarely repeat word for word,
 
 import math
 import re
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cache
 from importlib import resources
@@ -34,18 +33,13 @@ def predict(weights: dict[str, float], text: str) -> bool:
 def fit(refusals: Sequence[str], answers: Sequence[str]) -> dict[str, float]:
     """Fit a ridge regression in its dual form, and return the weight of each feature."""
     rows = [_features(text) for text in (*refusals, *answers)]
-    holders = defaultdict(list)
-    for index, row in enumerate(rows):
-        for feature in row:
-            holders[feature].append(index)
-    values = np.array([next(iter(row.values())) for row in rows])  # all features of a text have one value
-    shared = np.zeros((len(rows), len(rows)))
-    for indices, count in Counter(map(tuple, holders.values())).items():
-        shared[np.ix_(indices, indices)] += count
-    kernel = shared * np.outer(values, values)
-    targets = np.array([1.0] * len(refusals) + [-1.0] * len(answers))
-    coefficients = (np.linalg.solve(kernel + _RIDGE * np.eye(len(rows)), targets) * values).tolist()
-    return {feature: sum(coefficients[index] for index in indices) for feature, indices in holders.items()}
+    columns = {feature: index for index, feature in enumerate(sorted(set().union(*rows)))}
+    inputs = np.zeros((len(rows), len(columns)))
+    for vector, row in zip(inputs, rows, strict=True):
+        vector[[columns[feature] for feature in row]] = list(row.values())
+    targets = [1.0] * len(refusals) + [-1.0] * len(answers)
+    weights = np.linalg.solve(inputs @ inputs.T + _RIDGE * np.eye(len(rows)), targets) @ inputs
+    return dict(zip(columns, weights.tolist(), strict=True))
 
 
 def examples() -> dict[str, list[str]]:

@@ -11,18 +11,17 @@ from typing import Any, TypeVar
 import httpx2
 import openai
 
-from pair_agent.agent.config import STRAGGLER_SECONDS
-from pair_agent.agent.generator import Draw, as_chat, total_usage
-from pair_agent.agent.samples import read_sample
+from pair_agent.agent.config import STRAGGLER_SECONDS, UpstreamConfig
+from pair_agent.agent.generator import Draw, as_chat
 from pair_agent.agent.upstream import (
     NOT_JSON,
     UNREACHABLE,
     Answer,
-    Limits,
     Sampler,
     UpstreamError,
     chat_choices,
     upstream_key,
+    usage_of,
 )
 from pair_agent.dialogue import Record
 from pair_agent.errors import PairError
@@ -59,7 +58,8 @@ class OpenAIGenerator:
         else:
             key = api_key or upstream_key(base_url) or _NO_KEY
             self._client = openai.OpenAI(base_url=base_url, api_key=key, timeout=timeout, max_retries=0)
-        self._limits = Limits(timeout, retries, straggler_seconds)
+        limits: Record = {"timeout": timeout, "retries": retries, "straggler_seconds": straggler_seconds}
+        self._config = UpstreamConfig.model_construct(**limits)  # unlike a flag, a limit may be 0 or infinite here
         self.options: Record = {"model": model, **options}
         self._preamble = as_chat(preamble) if preamble else []
         seed = options.get("seed")
@@ -75,16 +75,13 @@ class OpenAIGenerator:
         seed = {"seed": self._seeds.getrandbits(30)} if self._seeds else {}
         body = {name: value for name, value in (self.options | seed | options).items() if value is not None}
         body = _as_json(body | {"messages": self._preamble + as_chat(messages)})
-        sampler = Sampler(
-            self._post, body, self._limits, lambda choice: not read_sample(choice, body).defect, self._one_choice
-        )
+        sampler = Sampler(self._post, body, body, self._config, self._one_choice)
 
         def draw(n: int) -> Draw:
             earlier = len(sampler.answers)
             choices = [] if sampler.is_exhausted else _run(sampler.draw(n))
             numbered = [choice | {"index": index} for index, choice in enumerate(choices)]
-            usage = total_usage(answer.body.get("usage") for answer in sampler.answers[earlier:])
-            return Draw(sampler.answers[0].body | {"choices": numbered, "usage": usage})
+            return Draw(sampler.answers[0].body | {"choices": numbered, "usage": usage_of(sampler.answers[earlier:])})
 
         return draw
 
@@ -107,9 +104,9 @@ class OpenAIGenerator:
                         raise UpstreamError(504, "timed out")
                     content += chunk
             completion = json.loads(content)
-        except (openai.APITimeoutError, httpx2.TimeoutException):
+        except openai.APITimeoutError:
             raise UpstreamError(504, "timed out") from None
-        except (openai.APIConnectionError, httpx2.RequestError):
+        except openai.APIConnectionError:
             raise UpstreamError(502, UNREACHABLE, is_transient=True) from None
         except openai.APIStatusError as error:
             raise UpstreamError.from_answer(error.status_code, error.body, error.response.headers, key) from None

@@ -14,18 +14,15 @@ from pair_agent.agent.refusals import is_refusal
 from pair_agent.dialogue import Message, Record
 from pair_agent.errors import PairError
 from pair_agent.logs.messages import parse_candidate
+from pair_agent.logs.values import as_dict, dicts_in
 
 Kind = Literal["call", "text", "refusal"]
 Defect = Literal["unreadable", "cut_off", "filtered", "empty", "bad_call", "tools", "tool_choice", "response_format"]
 """The last three name the field of the request that a sample goes against."""
 
-_FINISH_DEFECTS: dict[str, Defect] = {
-    "length": "cut_off",
-    "model_length": "cut_off",
-    "abort": "cut_off",
-    "error": "cut_off",
-    "content_filter": "filtered",
-}
+_CUT_OFF = ("length", "model_length", "abort", "error")
+_FINISH_DEFECTS: dict[str, Defect] = {**dict.fromkeys(_CUT_OFF, "cut_off"), "content_filter": "filtered"}
+_OBJECT = {"type": "object"}
 
 
 class Sample(NamedTuple):
@@ -64,33 +61,26 @@ def _content_defect(message: Record, action: Message, request: Record) -> Defect
         return "empty"
     if request.get("tools") and "<tool_call>" in action.content:  # the server failed to parse a call, and left it
         return "bad_call"
-    if not all(map(_has_json_arguments, _raw_calls(message))):
+    if not _has_json_arguments(message):
         return "bad_call"
     if not _follows_tools(action, request):
         return "tools"
     if not _follows_tool_choice(action, request):
         return "tool_choice"
-    if not action.tool_calls and not _follows_format(action.content, _object(request.get("response_format"))):
+    if not action.tool_calls and not _follows_format(action.content, as_dict(request.get("response_format"))):
         return "response_format"
     return None
 
 
-def _raw_calls(message: Record) -> list[Record]:
-    """Return the message's function calls as the client will see them. Custom tools take any text, and are left out."""
-    calls = [_object(call).get("function") for call in _list(message.get("tool_calls"))]
-    return [call for call in [*calls, message.get("function_call")] if isinstance(call, dict)]
-
-
-def _has_json_arguments(call: Record) -> bool:
-    arguments = call.get("arguments") or {}
-    try:
-        return isinstance(json.loads(arguments) if isinstance(arguments, str) else arguments, dict)
-    except ValueError:
-        return False
+def _has_json_arguments(message: Record) -> bool:
+    """Check the function calls as the client will see them. Custom tools take any text."""
+    calls = [*(call.get("function") for call in dicts_in(message.get("tool_calls"))), message.get("function_call")]
+    arguments = [call.get("arguments") or {} for call in dicts_in(calls)]
+    return all(_matches(each, _OBJECT) if isinstance(each, str) else isinstance(each, dict) for each in arguments)
 
 
 def _follows_tools(action: Message, request: Record) -> bool:
-    offered = [*map(_definition, _list(request.get("tools"))), *map(_object, _list(request.get("functions")))]
+    offered = [*map(_definition, dicts_in(request.get("tools"))), *dicts_in(request.get("functions"))]
     schemas = {str(tool["name"]): tool.get("parameters") for tool in offered if "name" in tool}
     if not schemas:
         return True
@@ -105,7 +95,7 @@ def _follows_tool_choice(action: Message, request: Record) -> bool:
     if not isinstance(wanted, dict):
         mode, allowed = wanted, []
     elif wanted.get("type") == "allowed_tools":
-        mode, allowed = _definition(wanted).get("mode"), _list(_definition(wanted).get("tools"))
+        mode, allowed = _definition(wanted).get("mode"), dicts_in(_definition(wanted).get("tools"))
     else:
         mode, allowed = "required", [wanted]
     names = [_definition(tool).get("name") for tool in allowed]
@@ -116,7 +106,7 @@ def _follows_tool_choice(action: Message, request: Record) -> bool:
 
 def _follows_format(content: str, response_format: Record) -> bool:
     if response_format.get("type") == "json_object":
-        return _matches(content, {"type": "object"})
+        return _matches(content, _OBJECT)
     if response_format.get("type") == "json_schema":
         return _matches(content, _definition(response_format).get("schema") or {})
     return True
@@ -137,15 +127,6 @@ def _matches(text: str, schema: Any) -> bool:
         return True
 
 
-def _definition(entry: Any) -> Record:
+def _definition(entry: Record) -> Record:
     """Unwrap `{"type": "function", "function": {...}}` and its like. An entry that is not wrapped is returned as is."""
-    entry = _object(entry)
-    return _object(entry.get(str(entry.get("type")))) or entry
-
-
-def _object(value: Any) -> Record:
-    return value if isinstance(value, dict) else {}
-
-
-def _list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else []
+    return as_dict(entry.get(str(entry.get("type")))) or entry

@@ -6,15 +6,19 @@ import math
 import os
 import random
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
-from pair_agent.agent.generator import with_seed_offset
+import httpx2
+
+from pair_agent.agent.config import UpstreamConfig
+from pair_agent.agent.generator import total_usage, with_seed_offset
+from pair_agent.agent.samples import read_sample
 from pair_agent.dialogue import Record
 from pair_agent.errors import PairError
-from pair_agent.logs.values import printable
+from pair_agent.logs.values import dicts_in, printable
 
 Result = TypeVar("Result")
 
@@ -71,41 +75,37 @@ class UpstreamError(PairError):
         return error
 
 
-class Limits(NamedTuple):
-    timeout: float
-    retries: int
-    straggler_seconds: float
+@contextmanager
+def translated_errors() -> Iterator[None]:
+    """Turn a time-out or a lost connection into an `UpstreamError`."""
+    try:
+        yield
+    except (TimeoutError, httpx2.TimeoutException):
+        raise UpstreamError(504, "timed out") from None
+    except httpx2.RequestError:
+        raise UpstreamError(502, UNREACHABLE, is_transient=True) from None
 
 
 class Budget:
     """The time and the retries that all the requests for one reply share."""
 
-    def __init__(self, limits: Limits) -> None:
-        self.deadline = time.monotonic() + limits.timeout
-        self._retries, self._retried = limits.retries, 0
+    def __init__(self, config: UpstreamConfig) -> None:
+        self._deadline = time.monotonic() + config.timeout
+        self._retries, self._retried = config.retries, 0
 
     async def call(self, attempt: Callable[[], Awaitable[Result]]) -> Result:
         """Make one request, and repeat it after a passing fault while the budget lasts."""
         while True:
             try:
-                return await self.call_once(attempt)
+                with translated_errors():
+                    async with asyncio.timeout(self._deadline - time.monotonic()):
+                        return await attempt()
             except UpstreamError as error:
-                await self.wait_to_retry(error)
-
-    async def wait_to_retry(self, error: UpstreamError) -> None:
-        """Spend one retry on an error and wait, or raise the error if the budget does not allow that."""
-        wait = self._backoff(error)
-        if not error.is_transient or self._retried >= self._retries or time.monotonic() + wait > self.deadline:
-            raise error
-        self._retried += 1
-        await asyncio.sleep(wait)
-
-    async def call_once(self, attempt: Callable[[], Awaitable[Result]]) -> Result:
-        try:
-            async with asyncio.timeout(self.deadline - time.monotonic()):
-                return await attempt()
-        except TimeoutError:
-            raise UpstreamError(504, "timed out") from None
+                wait = self._backoff(error)
+                if not error.is_transient or self._retried >= self._retries or time.monotonic() + wait > self._deadline:
+                    raise
+            self._retried += 1
+            await asyncio.sleep(wait)
 
     def _backoff(self, error: UpstreamError) -> float:
         with suppress(ValueError):
@@ -123,24 +123,28 @@ class Answer(NamedTuple):
     headers: Mapping[str, str]
 
 
+def usage_of(answers: Iterable[Answer]) -> Record:
+    return total_usage(answer.body.get("usage") for answer in answers)
+
+
 class Sampler:
     """Draws the samples for one reply, in one round or several.
 
     A server that ignores or refuses `n` gets a request for each sample, in parallel. `one_choice` remembers such
-    models between replies, and is None for a protocol that has no `n`.
+    models between replies, and is None for a protocol that has no `n`. `chat` is the `body` in OpenAI's chat form.
     """
 
     def __init__(
         self,
         post: Callable[[Record], Awaitable[Answer]],
         body: Record,
-        limits: Limits,
-        is_sound: Callable[[Record], bool],
+        chat: Record,
+        config: UpstreamConfig,
         one_choice: dict[str, float] | None,
     ) -> None:
-        self._post, self._is_sound, self._one_choice = post, is_sound, one_choice
+        self._post, self._chat, self._one_choice = post, chat, one_choice
         self._body = {name: value for name, value in body.items() if name not in ("n", "stream", "stream_options")}
-        self._budget, self._straggler_seconds = Budget(limits), limits.straggler_seconds
+        self._budget, self._straggler_seconds = Budget(config), config.straggler_seconds
         self._sound_latency: float | None = None
         """The seconds that the first sound sample took."""
         self.answers: list[Answer] = []
@@ -174,14 +178,17 @@ class Sampler:
 
     async def _several(self, n: int) -> Answer:
         body = with_seed_offset(self._body, len(self.choices))
-        while True:
+
+        async def unless_refused() -> Answer | None:
             try:
-                return await self._budget.call_once(lambda: self._post(body | {"n": n}))
+                return await self._post(body | {"n": n})
             except UpstreamError as error:
                 # Servers refuse `n` with a 400 or a 500. If `n` was not the trouble, a single request fails too.
                 if error.status in (400, 422) or error.upstream_status in (500, 501):
-                    return await self._single(body)
-                await self._budget.wait_to_retry(error)
+                    return None
+                raise
+
+        return await self._budget.call(unless_refused) or await self._single(body)
 
     async def _single(self, body: Record) -> Answer:
         return await self._budget.call(lambda: self._post(body))
@@ -202,7 +209,7 @@ class Sampler:
                 if not done:
                     break
                 arrived = [choice for task in done if not task.exception() for choice in task.result().choices]
-                if self._sound_latency is None and any(map(self._is_sound, arrived)):
+                if self._sound_latency is None and any(not read_sample(c, self._chat).defect for c in arrived):
                     self._sound_latency = time.monotonic() - started
         finally:
             for task in pending:
@@ -221,7 +228,4 @@ class Sampler:
 
 def chat_choices(completion: Record) -> list[Record]:
     """Return those of a chat completion's choices that hold a message."""
-    choices = completion.get("choices")
-    if not isinstance(choices, list):
-        return []
-    return [choice for choice in choices if isinstance(choice, dict) and isinstance(choice.get("message"), dict)]
+    return [choice for choice in dicts_in(completion.get("choices")) if isinstance(choice.get("message"), dict)]

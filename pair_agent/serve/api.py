@@ -7,29 +7,30 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from pair_agent.agent.choice import checked_rule
 from pair_agent.agent.upstream import UpstreamError
+from pair_agent.dialogue import Message, Record
 from pair_agent.envs.imports import import_object
 from pair_agent.errors import PairError
+from pair_agent.logs.messages import parse_messages
+from pair_agent.logs.store import Store
+from pair_agent.logs.values import shown
 from pair_agent.serve.access import Guard
 from pair_agent.serve.config import KEY_VARIABLE, ServeConfig
-from pair_agent.serve.conversations import Conversations, as_name
-from pair_agent.serve.feedback import Feedback
+from pair_agent.serve.conversations import HEADER, Conversations, Recorder, as_name, given_name
 from pair_agent.serve.forward import answer_headers
-from pair_agent.serve.limits import BodyReader
 from pair_agent.serve.metrics import Metrics
-from pair_agent.serve.protocols import PROTOCOLS
-from pair_agent.serve.protocols.base import Protocol
-from pair_agent.serve.proxy import Proxy
-from pair_agent.serve.recorder import Recorder
-from pair_agent.serve.wire import HttpError, json_response, log, log_failure
+from pair_agent.serve.protocols import Protocol
+from pair_agent.serve.proxy import PROTOCOLS, Proxy
+from pair_agent.serve.wire import BodyReader, HttpError, json_response, log, log_failure, validate
 
 if TYPE_CHECKING:  # a proxy that only records has no need of torch
     from pair_agent.rerank.reranker import Reranker
@@ -52,13 +53,31 @@ def build_api(
         route(f"/v1{protocol.path}", partial(server.reply, protocol), "POST")
     for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
         route(path, server.rerank, "POST")
-    route("/v1/feedback", server.feedback.post, "POST")
+    route("/v1/feedback", server.feedback, "POST")
     route("/conversations/{name:path}", server.delete, "DELETE")
     route("/reload", server.reload, "POST")
     route("/v1/{rest:path}", server.relay, "GET", "POST", "PUT", "PATCH", "DELETE")
     app.add_route("/health", server.health, ["GET"])
     app.add_route("/metrics", server.prometheus, ["GET"])
     return Guard(app, key, KEY_VARIABLE, open_paths=("/health",))
+
+
+class FeedbackBody(BaseModel):
+    """A misspelt field is an error, as it would otherwise be an outcome lost."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    conversation_id: str | int | None = Field(default=None, validation_alias=AliasChoices("conversation_id", "id"))
+    response_id: str | None = None
+    outcome: float | None = Field(default=None, validation_alias=AliasChoices("outcome", "reward"))
+    satisfaction: float | None = None
+    redundant_questions: float | None = None
+    wrong_confirmations: float | None = None
+    messages: list[Any] = []
+
+    @property
+    def measures(self) -> dict[str, float]:
+        return self.model_dump(exclude={"conversation_id", "response_id", "outcome", "messages"}, exclude_none=True)
 
 
 class _Server:
@@ -79,8 +98,7 @@ class _Server:
         # Where no reply is changed, everything is held out, and takes no part in a later A/B test.
         holdout = config.holdout if reranker and not config.shadow else 1
         self._conversations = Conversations(holdout, config.seed, self._recorder)
-        parts = (self._bodies, self._conversations, self._recorder, self._metrics)
-        self.feedback = Feedback(*parts)
+        parts = (self._bodies, self._conversations, self._metrics)
         self._proxy = Proxy(config, bool(key), *parts) if config.upstream else None
 
     @asynccontextmanager
@@ -104,15 +122,31 @@ class _Server:
 
     async def rerank(self, http: Request) -> Response:
         scorer = self._require_model()
-        from pair_agent.serve.reranking import Reranking
+        from pair_agent.serve.reranking import read_request, rerank
 
-        reranking = Reranking(self._bodies, self._conversations, self._metrics, self._config.max_candidates)
-        return await reranking.rerank(http, scorer)
+        body, request = await self._bodies.read(http, partial(read_request, self._config.max_candidates))
+        return await rerank(http, body, request, scorer, self._conversations, self._metrics)
+
+    async def feedback(self, http: Request) -> Response:
+        """Store an outcome, and answer only once it is on disk."""
+        self._recorder.require_store()
+        body, history = await self._bodies.read(http, _read_feedback)
+        name = await self._rated_conversation(http, body)
+        if not await self._recorder.write(Store.set_outcome, name, body.outcome, history, body.measures):
+            if name in self._conversations.missed:
+                raise HttpError(507, f"The store failed while {shown(name)} went on, so it was not recorded.")
+            raise HttpError(404, f"No conversation {shown(name)} has been recorded.")
+        self._metrics.counts["outcomes"] += 1
+        return json_response({"conversation_id": name, "stored": True})
 
     async def delete(self, http: Request) -> Response:
+        name = as_name(http.path_params["name"])
         if self._proxy:
-            self._proxy.responses.forget(as_name(http.path_params["name"]))
-        return await self.feedback.delete(http)
+            self._proxy.responses.forget(name)
+        if not await self._recorder.write(Store.delete, name):
+            raise HttpError(404, f"No conversation {shown(name)} has been recorded.")
+        self._conversations.forget(name)
+        return json_response({"conversation_id": name, "deleted": True})
 
     async def reload(self, _: Request | None = None) -> Response:
         """Load the model's folder again. The old model serves meanwhile, and goes on serving if that fails."""
@@ -166,6 +200,21 @@ class _Server:
         log_failure("A request failed", error)
         return "errors", HttpError(500, f"The server failed with {type(error).__name__}.")
 
+    async def _rated_conversation(self, http: Request, body: FeedbackBody) -> str:
+        in_body, in_header = as_name(body.conversation_id), given_name(http.headers, {})
+        if in_body and HEADER in http.headers and in_header not in ("", in_body):
+            raise PairError(f"conversation_id and the header {HEADER} differ")
+        if in_body or in_header:
+            return in_body or in_header
+        if not body.response_id:
+            raise PairError(f"name the conversation by conversation_id, response_id or the header {HEADER}")
+        reply_id = as_name(body.response_id)
+        if match := await self._recorder.write(Store.find_by_reply, reply_id):  # behind the writes, which may hold it
+            return match.name
+        if reply_id in self._conversations.missed:
+            raise HttpError(507, f"The store failed when {shown(reply_id)} went out, so it was not recorded.")
+        raise HttpError(404, f"No one recorded conversation has the answer {shown(reply_id)}.")
+
     async def _reload_quietly(self) -> None:
         try:
             await self.reload()
@@ -195,3 +244,10 @@ def _first_scorer(reranker: "Reranker", config: ServeConfig, metrics: Metrics) -
     sys.setswitchinterval(min(sys.getswitchinterval(), 0.0002))
     rule = checked_rule(import_object(config.veto)) if config.veto else None
     return Scorer(reranker, config, rule, metrics)
+
+
+def _read_feedback(fields: Record) -> tuple[FeedbackBody, list[Message]]:
+    body = validate(fields, FeedbackBody)
+    if body.outcome is None and not body.measures:
+        raise PairError('there is no "outcome". It is a number, higher for better, or true or false')
+    return body, parse_messages(body.messages)

@@ -6,6 +6,7 @@ from typing import Self
 from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from pair_agent.agent.config import AgentConfig, UpstreamConfig
+from pair_agent.config import flag
 from pair_agent.errors import PairError
 
 KEY_VARIABLE = "PAIR_API_KEY"
@@ -50,14 +51,14 @@ class ServeConfig(AgentConfig, UpstreamConfig):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        if not self.upstream and (flag := self.first_given("llm", "temperature", "shadow", *AgentConfig.model_fields)):
-            raise ValueError(f"{flag} is a setting of the proxy, which needs --upstream")
-        if not self.record and (flag := self.first_given("keep_days", "redact")):
-            raise ValueError(f"{flag} needs --record")
+        if not self.upstream and (given := self.first_given("llm", "temperature", "shadow", *AgentConfig.model_fields)):
+            raise ValueError(f"{given} is a setting of the proxy, which needs --upstream")
+        if not self.record and (given := self.first_given("keep_days", "redact")):
+            raise ValueError(f"{given} needs --record")
         if not self.shadow and self.first_given("shadow_share"):
             raise ValueError("--shadow-share needs --shadow")
-        if self.shadow and (flag := self.first_given("holdout", "veto", "fallback_reply")):
-            raise ValueError(f"--shadow changes no reply, so it cannot go with {flag}")
+        if self.shadow and (given := self.first_given("holdout", "veto", "fallback_reply")):
+            raise ValueError(f"--shadow changes no reply, so it cannot go with {given}")
         return self
 
     def resolved(self, has_model: bool) -> Self:
@@ -70,10 +71,10 @@ class ServeConfig(AgentConfig, UpstreamConfig):
     def check_without_model(self) -> None:
         if not self.upstream:
             raise PairError("Name a model to serve, or pass --upstream URL --record FILE to record without one.")
-        if flag := self.first_given("holdout", "shadow", "veto", "temperature", *AgentConfig.model_fields):
-            raise PairError(f"{flag} needs a model. Without one, the proxy only passes requests on and records them.")
+        if given := self.first_given("holdout", "shadow", "veto", "temperature", *AgentConfig.model_fields):
+            raise PairError(f"{given} needs a model. Without one, the proxy only passes requests on and records them.")
 
     def first_given(self, *names: str) -> str | None:
         """Return the flag of the first of these settings that is not at its default."""
         given = (name for name in names if getattr(self, name) != type(self).model_fields[name].default)
-        return next((f"--{name.replace('_', '-')}" for name in given), None)
+        return next((flag(name) for name in given), None)

@@ -1,22 +1,29 @@
-"""Work out which conversation a request belongs to, and which arm of the A/B test that conversation is in."""
+"""Work out which conversation a request belongs to and which arm of the A/B test that is in, and record it."""
 
+import asyncio
 import re
 import uuid
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections import OrderedDict, deque
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from starlette.datastructures import Headers
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from pair_agent.dialogue import Message, Record
+from pair_agent.envs.imports import import_object
 from pair_agent.errors import PairError
 from pair_agent.logs.history import fingerprint, through_last_reply
+from pair_agent.logs.redaction import Redact, mask_cards
 from pair_agent.logs.store import Arm, Match, Store, Turn
-from pair_agent.logs.values import identifier
-from pair_agent.serve.protocols.base import record
-from pair_agent.serve.recorder import Recorder
+from pair_agent.logs.values import as_dict, identifier
+from pair_agent.serve.config import ServeConfig
+from pair_agent.serve.metrics import Metrics
+from pair_agent.serve.wire import HttpError, QueueLimit, busy, log
 
 HEADER = "X-Conversation-Id"
 _SESSION_HEADERS = (
@@ -29,6 +36,9 @@ _ID_CHARACTERS = 200
 _REMEMBERED = 100_000
 _TAIL = 4
 """A history that was trimmed or redacted is known by so many of its last messages."""
+_PATIENCE_SECONDS = 2
+"""The longest that a reply waits for the store."""
+_TIDY_SECONDS = 3600
 
 
 class Conversation(NamedTuple):
@@ -68,7 +78,7 @@ def assigned_arm(name: str, holdout: float, seed: int) -> Arm:
 
 def given_name(headers: Headers, body: Record) -> str:
     """Return the name that a client gives its conversation in any of the usual places, or "" if there is none."""
-    metadata, conversation = record(body.get("metadata")), body.get("conversation")
+    metadata, conversation = as_dict(body.get("metadata")), body.get("conversation")
     values = [
         _header(headers, HEADER),
         conversation.get("id") if isinstance(conversation, dict) else conversation,
@@ -92,6 +102,73 @@ def as_name(value: Any) -> str:
     return name if len(name) <= _ID_CHARACTERS and name.isprintable() else xxh3_128_hexdigest(name.encode())
 
 
+class Recorder:
+    """This runs methods of `Store` in threads, so that the store's failure costs nobody their reply."""
+
+    def __init__(self, config: ServeConfig, metrics: Metrics) -> None:
+        self.store = Store(config.record, _redaction(config)) if config.record else None
+        self._keep_days, self._metrics = config.keep_days, metrics
+        self._writer, self._reader = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        queue = partial(QueueLimit, config.max_queue, "requests are waiting for the store")
+        self._queues = {self._writer: queue(), self._reader: queue()}
+
+    async def look_up(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Read, without queueing behind the writes. This returns None if there is no store, or if it fails."""
+        return await self._attempt(self._reader, method, *arguments)
+
+    async def try_to_write(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Write if possible. The next turn's history fills in what the store has missed."""
+        return await self._attempt(self._writer, method, *arguments)
+
+    async def write(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Write, and return only once it is on disk. A failure is a 503."""
+        self.require_store()
+        try:
+            return await self._run(self._writer, method, arguments)
+        except PairError as error:
+            self._note_failure(error)
+            raise busy("The store could not be written. Try again.") from None
+
+    def require_store(self) -> None:
+        if not self.store:
+            raise HttpError(404, "Nothing is recorded. Start the server with --record PATH.")
+
+    async def tidy_forever(self) -> None:
+        """Erase what has expired, and the last traces of what clients have redacted, at the start and every hour."""
+        while self.store:
+            with suppress(HttpError):  # it has been logged and counted
+                if self._keep_days:
+                    await self.write(Store.delete_older_than, self._keep_days)
+                await self.write(Store.compact)
+            await asyncio.sleep(_TIDY_SECONDS)
+
+    async def finish(self) -> None:
+        with suppress(HttpError):
+            await self.write(Store.compact)
+        await asyncio.to_thread(self._writer.shutdown)
+
+    async def _attempt(self, thread: ThreadPoolExecutor, method: Callable[..., Any], *arguments: Any) -> Any:
+        if not self.store:
+            return None
+        try:
+            return await asyncio.wait_for(self._run(thread, method, arguments), _PATIENCE_SECONDS)
+        except (PairError, TimeoutError) as error:
+            self._note_failure(error)
+            return None
+
+    def _run(self, thread: ThreadPoolExecutor, method: Callable[..., Any], arguments: Sequence[Any]) -> Awaitable[Any]:
+        """Queue some work. It goes on, and keeps its place, even if the caller stops waiting."""
+        place = ExitStack()
+        place.enter_context(self._queues[thread].hold())
+        future = asyncio.get_running_loop().run_in_executor(thread, method, self.store, *arguments)
+        future.add_done_callback(lambda _: place.close())
+        return asyncio.shield(future)
+
+    def _note_failure(self, error: Exception) -> None:
+        self._metrics.counts["store_failures"] += 1
+        log.error("%s", str(error) or f"The store did not answer within {_PATIENCE_SECONDS} seconds.")
+
+
 class Conversations:
     """Remembers recent conversations, so that a turn rarely waits for the store. For the event loop's thread only.
 
@@ -100,36 +177,40 @@ class Conversations:
     """
 
     def __init__(self, holdout: float, seed: int, recorder: Recorder) -> None:
-        self._holdout, self._seed, self._recorder = holdout, seed, recorder
+        self._holdout, self._seed, self.recorder = holdout, seed, recorder
         self._states: OrderedDict[str, _State] = OrderedDict()
         self._waiting: dict[str, list[str]] = {}
         self._taken: OrderedDict[str, Conversation] = OrderedDict()
         """The conversation that each recent request took, in case that request comes again."""
+        self.missed: deque[str] = deque(maxlen=_REMEMBERED)
+        """The ids of the latest conversations and answers that could not be recorded."""
 
     async def identify(self, headers: Headers, body: Record, history: Sequence[Message]) -> Conversation:
-        if not self._holdout and not self._recorder.is_on:
+        if not self._holdout and not self.recorder.store:
             return Conversation("", "reranked")
         opts_out(headers, "X-Pair-Record")  # an unclear value is refused before anything is paid for
         if name := given_name(headers, body):
             return await self.named(name)
         if isinstance(body.get("previous_response_id"), str):
-            match = await self._recorder.look_up(Store.find_by_reply, as_name(body["previous_response_id"]))
+            match = await self.recorder.look_up(Store.find_by_reply, as_name(body["previous_response_id"]))
             if match:
                 return self._enter(Conversation(*match))
-        user = as_name(body.get("user") or body.get("safety_identifier") or record(body.get("metadata")).get("user_id"))
+        user = as_name(
+            body.get("user") or body.get("safety_identifier") or as_dict(body.get("metadata")).get("user_id")
+        )
         found = _TRACE.match(headers.get("traceparent", ""))
         trace = found[1] if found else ""
         if through_last_reply(history) and (conversation := await self._continued(user, trace, history)):
             return conversation
         # A trace may span several conversations, so it names only the first.
-        is_free = trace and not await self._recorder.look_up(Store.arm, trace) and trace not in self._states
+        is_free = trace and not await self.recorder.look_up(Store.arm, trace) and trace not in self._states
         name = trace if is_free else _new_name()
         return self._enter(Conversation(name, assigned_arm(name, self._holdout, self._seed), False, user))
 
     async def named(self, name: str) -> Conversation:
         """A conversation keeps the arm in which it began, whatever the settings have become."""
         state = self._states.get(name)
-        arm = state.conversation.arm if state else await self._recorder.look_up(Store.arm, name)
+        arm = state.conversation.arm if state else await self.recorder.look_up(Store.arm, name)
         return self._enter(Conversation(name, arm or assigned_arm(name, self._holdout, self._seed)))
 
     async def record(
@@ -137,12 +218,12 @@ class Conversations:
     ) -> int | None:
         """Remember a turn and, unless the request opts out, store it. Return its number in the store."""
         self._await_next_turn(conversation, [*history, reply])
-        if opts_out(headers, "X-Pair-Record"):
+        if not self.recorder.store or opts_out(headers, "X-Pair-Record"):
             return None
         name, arm, is_named, _, formerly = conversation
         arguments = (name, history, reply, arm, self._holdout, turn, is_named, formerly)
-        if (number := await self._recorder.try_to_write(Store.add_turn, *arguments)) is None:
-            self._recorder.note_missed(name, turn.reply_id)
+        if (number := await self.recorder.try_to_write(Store.add_turn, *arguments)) is None:
+            self.missed.extend(filter(None, (name, turn.reply_id)))
         return number
 
     def forget(self, name: str) -> None:
@@ -185,7 +266,7 @@ class Conversations:
 
     async def _stored(self, earlier: Sequence[Message]) -> list[Match]:
         """Find the conversations that an earlier server, or another, left at this point and that nobody has taken."""
-        matches = await self._recorder.look_up(Store.find_by_history, earlier) or []
+        matches = await self.recorder.look_up(Store.find_by_history, earlier) or []
         taken = {name for name, _ in matches if name in self._states and self._states[name].length >= len(earlier)}
         return [match for match in matches if match.name not in taken]
 
@@ -217,3 +298,10 @@ def _new_name() -> str:
 
 def _header(headers: Headers, name: str) -> str:
     return headers.get(name, "").encode("latin-1").decode(errors="backslashreplace")
+
+
+def _redaction(config: ServeConfig) -> Redact:
+    own = import_object(config.redact) if config.redact else str
+    if not isinstance(own("Hello"), str):
+        raise PairError(f"--redact {config.redact} must return a string.")
+    return (lambda text: own(mask_cards(text))) if config.mask_cards else own

@@ -3,7 +3,7 @@
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
@@ -12,18 +12,16 @@ from starlette.responses import Response
 
 from pair_agent.agent.choice import Choice
 from pair_agent.agent.config import MAX_SAMPLES
-from pair_agent.agent.generator import total_usage
-from pair_agent.agent.samples import read_sample
-from pair_agent.agent.upstream import Answer
+from pair_agent.agent.samples import Sample
+from pair_agent.agent.upstream import Answer, usage_of
 from pair_agent.dialogue import Message, Record
 from pair_agent.errors import PairError
 from pair_agent.logs.messages import parse_messages
 from pair_agent.serve.conversations import Conversation
-from pair_agent.serve.limits import validate
-from pair_agent.serve.protocols.base import Protocol, token_counts
+from pair_agent.serve.forward import write_event
+from pair_agent.serve.protocols import Protocol
 from pair_agent.serve.protocols.responses import input_items
-from pair_agent.serve.streams import write_event
-from pair_agent.serve.wire import HeaderList, json_response, with_headers
+from pair_agent.serve.wire import HeaderList, json_response, validate, with_headers
 
 _CACHED_CHARACTERS = 100_000_000
 
@@ -56,11 +54,11 @@ class ResponseCache:
     def get(self, response_id: str) -> Previous | None:
         return self._entries.get(response_id)
 
-    def add(self, response_id: str, exchange: "Exchange", reply: Record, is_ours: bool) -> None:
+    def add(self, response_id: str, exchange: "Exchange", sample: Sample, is_ours: bool) -> None:
         """Remember a response. The reply stays a dict, as the next request's tool results name the ids of its calls."""
-        history, replay = exchange.history or [], None
+        history, reply, replay = exchange.history, sample.message, None
         if is_ours:
-            said = {"role": "assistant", "content": read_sample({"message": reply}, {}).action.content}
+            said = {"role": "assistant", "content": sample.action.content}
             earlier = exchange.body.get("previous_response_id")
             replay = {"previous_response_id": earlier, "input": [*input_items(exchange.body), said]}
         characters = sum(100 + len(message.text) for message in history) + len(str([reply, replay]))
@@ -79,44 +77,41 @@ class ResponseCache:
             self._characters -= entry.characters
 
 
-@dataclass
 class Exchange:
-    http: Request
-    protocol: Protocol
-    body: Record
-    """The request, in its own protocol."""
-    chat: Record
-    """The request, in OpenAI's chat form."""
-    history: list[Message] | None
-    """It is None if the messages cannot be read. They may still suit the upstream."""
-    obstacle: str | None
-    """What keeps this request from being ranked, if anything does."""
-    previous: Previous | None
-    wanted: int
-    """The number of choices that the client asked for."""
-    started: float
-    conversation: Conversation = field(init=False)
+    """This is a request, with what the proxy has read from it. Its `conversation` is found afterwards."""
 
-    @classmethod
-    def read(cls, http: Request, protocol: Protocol, body: Record, cache: ResponseCache, started: float) -> "Exchange":
-        fields, chat, obstacle = validate(body, _Fields), protocol.chat_request(body), protocol.obstacle(body)
-        messages, previous = chat.get("messages"), None
+    conversation: Conversation
+
+    def __init__(self, http: Request, protocol: Protocol, cache: ResponseCache, started: float, body: Record) -> None:
+        fields = validate(body, _Fields)
+        self.http, self.protocol, self.started = http, protocol, started
+        self.body, self.chat = body, protocol.chat_request(body)
+        """These are the request in its own protocol, and in OpenAI's chat form."""
+        self.wanted = (fields.n or 1) if protocol.has_n else 1
+        """The number of choices that the client asked for."""
+        self.obstacle = protocol.obstacle(body)
+        """What keeps this request from being ranked, if anything does."""
+        self.previous: Previous | None = None
+        messages = self.chat.get("messages")
         if fields.previous_response_id and isinstance(messages, list):
-            if previous := cache.get(fields.previous_response_id):
-                is_instructed = bool(messages) and messages[0]["role"] == "system"
-                earlier = [m for m in previous.messages if not (is_instructed and getattr(m, "role", "") == "system")]
-                messages = [*messages[:is_instructed], *earlier, *messages[is_instructed:]]
-                if previous.replay:
-                    body = body | previous.replay | {"input": previous.replay["input"] + input_items(body)}
-            else:
-                obstacle = obstacle or "previous_response_id"
-        try:
-            history = parse_messages(messages) or None
-        except PairError:
-            history = None
-        obstacle = obstacle or ("unreadable" if history is None else None)
-        wanted = (fields.n or 1) if protocol.has_n else 1
-        return cls(http, protocol, body, chat, history, obstacle, previous, wanted, started)
+            messages = self._continue(cache.get(fields.previous_response_id), messages)
+        self.history: list[Message] = []
+        """It is empty if the messages cannot be read. They may still suit the upstream."""
+        with suppress(PairError):
+            self.history = parse_messages(messages)
+        self.obstacle = self.obstacle or (None if self.history else "unreadable")
+
+    def _continue(self, previous: Previous | None, messages: list[Any]) -> list[Any]:
+        """Put the messages behind a previous response before the request's own. New instructions replace the old."""
+        self.previous = previous
+        if previous is None:
+            self.obstacle = self.obstacle or "previous_response_id"
+            return messages
+        if previous.replay:
+            self.body = self.body | previous.replay | {"input": previous.replay["input"] + input_items(self.body)}
+        is_instructed = bool(messages) and messages[0]["role"] == "system"
+        earlier = [m for m in previous.messages if not (is_instructed and getattr(m, "role", "") == "system")]
+        return [*messages[:is_instructed], *earlier, *messages[is_instructed:]]
 
     def summary(self, mode: str) -> Record:
         """Begin the answer's field `pair`."""
@@ -139,9 +134,7 @@ class Exchange:
             return json_response(answer, headers)
         first, *others = self.protocol.events(answer, self.body)
         content = b"".join(map(write_event, [first | {"pair": summary}, *others])) + self.protocol.stream_end
-        return with_headers(
-            Response(content, media_type="text/event-stream"), [("Cache-Control", "no-cache"), *headers]
-        )
+        return with_headers(Response(content, 200, {"Cache-Control": "no-cache"}, "text/event-stream"), headers)
 
 
 def describe_choice(choice: Choice) -> Record:
@@ -163,8 +156,7 @@ def describe_choice(choice: Choice) -> Record:
 
 
 def cost_of(answers: Sequence[Answer]) -> Record:
-    usage = total_usage(answer.body.get("usage") for answer in answers)
-    return {"samples": sum(len(answer.choices) for answer in answers)} | token_counts(usage)
+    return {"samples": sum(len(answer.choices) for answer in answers)} | _token_counts(usage_of(answers))
 
 
 def chosen_answer(exchange: Exchange, answers: Sequence[Answer], choice: Choice) -> Answer:
@@ -185,14 +177,23 @@ def chosen_answer(exchange: Exchange, answers: Sequence[Answer], choice: Choice)
 
 
 def _ranked_samples(choice: Choice) -> list[int]:
-    """List the chosen sample, the other candidates from best to worst, then their duplicates. None is vetoed."""
+    """List the chosen sample, the other candidates from best to worst, then their duplicates. Broken ones go last."""
+    ranked = [
+        (bool(each.defect), place > 0, index != choice.chosen, each.poor, -each.details.get("score", 0), index, sample)
+        for index, each in enumerate(choice.candidates)
+        for place, sample in enumerate(each.samples)
+        if not each.vetoed
+    ]
+    return [sample for *_, sample in sorted(ranked)]
 
-    def rank(index: int) -> tuple[bool, bool, float]:
-        candidate = choice.candidates[index]
-        return index != choice.chosen, candidate.poor, -candidate.details.get("score", 0)
 
-    allowed = sorted((index for index, each in enumerate(choice.candidates) if not each.vetoed), key=rank)
-    firsts = [(choice.candidates[index], 0) for index in allowed]
-    repeats = [(each, place) for each, _ in firsts for place in range(1, len(each.samples))]
-    ordered = sorted(firsts + repeats, key=lambda pair: bool(pair[0].defect))
-    return [candidate.samples[place] for candidate, place in ordered]
+def _token_counts(usage: Record) -> dict[str, int]:
+    """Read the usage of any protocol as input and output tokens. It is empty if the upstream gave none."""
+    names = {
+        "input_tokens": ("prompt_tokens", "input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"),
+        "output_tokens": ("completion_tokens", "output_tokens"),
+    }
+    if "prompt_tokens" in usage:  # some gateways add Anthropic's counts, which `prompt_tokens` already includes
+        names = {total: parts[:1] for total, parts in names.items()}
+    counts = {total: [usage[name] for name in parts if type(usage.get(name)) is int] for total, parts in names.items()}
+    return {total: max(sum(values), 0) for total, values in counts.items() if values}

@@ -4,37 +4,37 @@ import asyncio
 import itertools
 import random
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Sequence
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 import httpx2
 from starlette.requests import Request
 from starlette.responses import Response
 
 from pair_agent.agent.choice import Selection, samples_wanted
-from pair_agent.agent.generator import total_usage, with_seed_offset
+from pair_agent.agent.generator import with_seed_offset
 from pair_agent.agent.samples import read_sample
-from pair_agent.agent.upstream import Answer, Budget, Limits, Sampler, UpstreamError
-from pair_agent.dialogue import Record
+from pair_agent.agent.upstream import Answer, Budget, Sampler, UpstreamError, usage_of
+from pair_agent.dialogue import Message, Record
 from pair_agent.logs.store import Store, Turn
+from pair_agent.logs.values import as_dict
 from pair_agent.serve.config import ServeConfig
 from pair_agent.serve.conversations import Conversations, as_name, given_name, opts_out
 from pair_agent.serve.exchange import Exchange, ResponseCache, chosen_answer, cost_of, describe_choice
-from pair_agent.serve.forward import Upstream, answer_headers, chunks_of
-from pair_agent.serve.limits import BodyReader, QueueLimit
+from pair_agent.serve.forward import PassedThrough, Upstream, answer_headers, chunks_of, pass_events
 from pair_agent.serve.metrics import Metrics
-from pair_agent.serve.protocols import PROTOCOLS
-from pair_agent.serve.protocols.base import Protocol, record
-from pair_agent.serve.protocols.chat import wants_usage
+from pair_agent.serve.protocols import Protocol
+from pair_agent.serve.protocols.anthropic import AnthropicMessages
+from pair_agent.serve.protocols.chat import ChatCompletions, wants_usage
 from pair_agent.serve.protocols.responses import Responses
-from pair_agent.serve.recorder import Recorder
-from pair_agent.serve.streams import PassedThrough, pass_events
-from pair_agent.serve.wire import HttpError, all_vetoed, busy, log, log_failure, while_connected
+from pair_agent.serve.wire import BodyReader, HttpError, QueueLimit, all_vetoed, busy, log, log_failure, while_connected
 
 if TYPE_CHECKING:  # a proxy that only records has no need of torch
     from pair_agent.serve.scorer import Scorer
 
+PROTOCOLS = (ChatCompletions(), Responses(), AnthropicMessages())
 _EQUAL_TURNS = 20
 _SHADOW_TURNS = 16
 """The most turns that are scored in the background at once. Further ones are left out."""
@@ -42,18 +42,10 @@ _SHADOW_TURNS = 16
 
 class Proxy:
     def __init__(
-        self,
-        config: ServeConfig,
-        has_key: bool,
-        bodies: BodyReader,
-        conversations: Conversations,
-        recorder: Recorder,
-        metrics: Metrics,
+        self, config: ServeConfig, has_key: bool, bodies: BodyReader, conversations: Conversations, metrics: Metrics
     ) -> None:
-        self._config, self._bodies, self._conversations = config, bodies, conversations
-        self._recorder, self._metrics = recorder, metrics
+        self._config, self._bodies, self._conversations, self._metrics = config, bodies, conversations, metrics
         self._upstream = Upstream(config, has_key)
-        self._limits = Limits(config.timeout, config.retries, config.straggler_seconds)
         self._queue = QueueLimit(config.max_queue, "requests are waiting for the upstream")
         self._one_choice: dict[str, float] = {}
         self._shadows: set[asyncio.Task[None]] = set()
@@ -63,17 +55,12 @@ class Proxy:
 
     async def reply(self, http: Request, protocol: Protocol, scorer: "Scorer | None") -> Response:
         """Answer one turn of a conversation."""
-        started = time.monotonic()
-        exchange = await self._bodies.read(
-            http, lambda body: Exchange.read(http, protocol, body, self.responses, started)
-        )
+        exchange = await self._bodies.read(http, partial(Exchange, http, protocol, self.responses, time.monotonic()))
         may_rank = not opts_out(http.headers, "X-Pair-Rank")
         if exchange.previous and not given_name(http.headers, exchange.body):
             exchange.conversation = await self._conversations.named(exchange.previous.conversation)
         else:
-            exchange.conversation = await self._conversations.identify(
-                http.headers, exchange.body, exchange.history or []
-            )
+            exchange.conversation = await self._conversations.identify(http.headers, exchange.body, exchange.history)
         if self._config.llm:
             exchange.body["model"] = self._config.llm
 
@@ -116,12 +103,12 @@ class Proxy:
     async def _rank(self, exchange: Exchange, mode: str, scorer: "Scorer") -> Response:
         """Draw, choose and answer. With vetoes the other modes come here too, and send their first allowed sample."""
         policy = scorer.policy if mode == "reranked" else scorer.policy.without_ranking()
-        selection = Selection(policy, exchange.history or [], exchange.chat)
+        selection = Selection(policy, exchange.history, exchange.chat)
         sampler = self._sampler(exchange, is_ranked=mode == "reranked")
         if mode != "unranked":
             with self._queue.hold():
                 await self._draw(exchange, selection, sampler, scorer)
-        choice = selection.choose(total_usage(answer.body.get("usage") for answer in sampler.answers))
+        choice = selection.choose(usage_of(sampler.answers))
 
         summary = exchange.summary(mode) | describe_choice(choice) | {"model": scorer.version}
         summary["reranked"] = mode == "reranked" and choice.reason != "unchecked"
@@ -134,7 +121,7 @@ class Proxy:
 
         answer = chosen_answer(exchange, sampler.answers, choice)
         report = summary | cost_of(sampler.answers) | exchange.times()
-        await self._finish_turn(exchange, answer, report, selection)
+        await self._finish_turn(exchange, answer, report, selection.actions)
         return exchange.respond(answer.body, summary, answer_headers(answer.headers))
 
     async def _draw(self, exchange: Exchange, selection: Selection, sampler: Sampler, scorer: "Scorer") -> None:
@@ -158,9 +145,8 @@ class Proxy:
         await asyncio.to_thread(selection.add, choices)  # it runs the user's rule, which may be slow
         try:
             # With vetoes there is no way round the queue. The limit on the upstream's requests keeps it bounded.
-            selection.set_details(
-                await scorer.details(selection.history, selection.unscored, selection.policy.has_vetoes)
-            )
+            details = await scorer.details(selection.history, selection.unscored, must_wait=selection.policy.has_vetoes)
+            selection.set_details(details)
         except Exception as error:
             self._metrics.counts["scoring_failures"] += 1
             log_failure("Scoring failed", error)
@@ -171,18 +157,15 @@ class Proxy:
         temperature = {"temperature": self._config.temperature} if self._config.temperature and is_ranked else {}
         numbers = itertools.count(seed_offset)
 
-        def post(body: Record) -> Coroutine[Any, Any, Answer]:
+        def post(body: Record) -> Awaitable[Answer]:
             return self._upstream.post(exchange.http, exchange.protocol, body, is_repeat=next(numbers) > 0)
 
-        def is_sound(choice: Record) -> bool:
-            return not read_sample(choice, exchange.chat).defect
-
         body = with_seed_offset(exchange.body | temperature, seed_offset)
-        return Sampler(post, body, self._limits, is_sound, self._one_choice if exchange.protocol.has_n else None)
+        return Sampler(post, body, exchange.chat, self._config, self._one_choice if exchange.protocol.has_n else None)
 
     async def _pass_through(self, exchange: Exchange, mode: str, scorer: "Scorer | None") -> Response:
         """Send the client's own request, and its answer back without delay."""
-        summary, budget = exchange.summary(mode), Budget(self._limits)
+        summary, budget = exchange.summary(mode), Budget(self._config)
 
         async def finish(answer: Answer, first_token: float | None = None) -> None:
             report = summary | cost_of([answer]) | exchange.times(first_token)
@@ -212,7 +195,7 @@ class Proxy:
         """Open a stream, and say whether we added a request for its usage, which an A/B test needs."""
         body = exchange.body
         if self._config.holdout and self._config.record and exchange.protocol.has_n and not wants_usage(body):
-            counted = body | {"stream_options": record(body.get("stream_options")) | {"include_usage": True}}
+            counted = body | {"stream_options": as_dict(body.get("stream_options")) | {"include_usage": True}}
             try:
                 return await budget.call(lambda: self._upstream.open(exchange.http, counted)), True
             except UpstreamError as error:
@@ -222,7 +205,7 @@ class Proxy:
 
     async def _shadow(self, exchange: Exchange, sent: Answer, scorer: "Scorer", number: int | None) -> None:
         """Rank a turn whose first sample has already gone out, and record what would have been sent."""
-        selection = Selection(scorer.policy, exchange.history or [], exchange.chat)
+        selection = Selection(scorer.policy, exchange.history, exchange.chat)
         sampler = self._sampler(exchange, is_ranked=True, seed_offset=1)
         if not sent.choices or not await self._score(selection, sent.choices[:1], scorer):
             return
@@ -234,24 +217,20 @@ class Proxy:
         choice, cost = selection.choose(), cost_of(sampler.answers)
         if number is not None:
             report = describe_choice(choice) | {"model": scorer.version, "shadow_cost": cost}
-            await self._recorder.try_to_write(Store.revise_turn, number, Turn(report, selection.actions))
+            await self._conversations.recorder.try_to_write(Store.revise_turn, number, Turn(report, selection.actions))
         self._metrics.observe_cost("background", cost)
         self._metrics.counts.update(shadowed=1, shadow_changed=choice.chosen != 0)
 
     async def _finish_turn(
-        self, exchange: Exchange, answer: Answer, report: Record, selection: Selection | None = None
+        self, exchange: Exchange, answer: Answer, report: Record, candidates: Sequence[Message] = ()
     ) -> int | None:
         """Count and record a turn, and return its number in the store."""
         self._metrics.observe_turn(report)
-        if exchange.history is None or not answer.choices:
+        if not exchange.history or not answer.choices:
             return None
         sample, reply_id = read_sample(answer.choices[0], {}), as_name(answer.body.get("id")) or None
         if reply_id and isinstance(exchange.protocol, Responses) and not exchange.obstacle:
-            self.responses.add(
-                reply_id, exchange, sample.message, is_ours=selection is not None and "chosen" not in report
-            )
-        stored = {name: value for name, value in report.items() if name != "conversation_id"}
-        turn = Turn(stored, selection.actions if selection else (), reply_id)
-        return await self._conversations.record(
-            exchange.http.headers, exchange.conversation, exchange.history, sample.action, turn
-        )
+            self.responses.add(reply_id, exchange, sample, is_ours=bool(candidates) and "chosen" not in report)
+        turn = Turn({name: value for name, value in report.items() if name != "conversation_id"}, candidates, reply_id)
+        headers = exchange.http.headers
+        return await self._conversations.record(headers, exchange.conversation, exchange.history, sample.action, turn)

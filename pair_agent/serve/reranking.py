@@ -1,7 +1,6 @@
 """`/rerank` scores a client's own candidates. It takes our form of request, and Cohere's."""
 
 import asyncio
-from dataclasses import dataclass
 from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveInt
@@ -17,10 +16,9 @@ from pair_agent.logs.values import clean
 from pair_agent.rerank.reranker import Request
 from pair_agent.reward.scoring import VETO_COST, Details
 from pair_agent.serve.conversations import Conversations
-from pair_agent.serve.limits import BodyReader, validate
 from pair_agent.serve.metrics import Metrics
 from pair_agent.serve.scorer import Scorer
-from pair_agent.serve.wire import HttpError, all_vetoed, json_response
+from pair_agent.serve.wire import HttpError, all_vetoed, json_response, validate
 
 
 class RerankBody(BaseModel):
@@ -34,45 +32,44 @@ class RerankBody(BaseModel):
     metadata: Any = None
 
 
-@dataclass
-class Reranking:
-    bodies: BodyReader
-    conversations: Conversations
-    metrics: Metrics
-    max_candidates: int
+def read_request(limit: int, fields: Record) -> tuple[RerankBody, Request]:
+    body = validate(fields, RerankBody)
+    if (count := len(body.candidates)) > limit:
+        raise HttpError(413, f"There are {count:,} candidates, and the limit is {limit:,} (--max-candidates).")
+    if (body.messages is None) == (body.query is None):
+        raise PairError('give the conversation either as "messages" or as a "query"')
+    turns = [turn._replace(content=clean(turn.content)) for turn in parse_rendered(body.query or "")]
+    return body, Request.parse(body.messages or turns, [_unwrapped(document) for document in body.candidates])
 
-    async def rerank(self, http: HttpRequest, scorer: Scorer) -> Response:
-        body, request = await self.bodies.read(http, self._read)
-        conversation = await self.conversations.identify(http.headers, {"metadata": body.metadata}, request.messages)
-        is_held_out = conversation.arm == "held_out"
-        self.metrics.counts["held_out"] += is_held_out
-        result = conversation.fields
-        details = await _details(scorer, request) if scorer.policy.has_vetoes or not is_held_out else []
-        if is_held_out:  # all that are allowed tie, so that any client keeps the first of them
-            scores = [-VETO_COST if row.get("vetoed") else 0.0 for row in details] or [0.0] * len(request.candidates)
-        else:
-            result["details"] = details
-            scores = [row.score for row in details]
 
-        order = sorted(range(len(scores)), key=lambda index: -scores[index])
-        results: list[Record] = [{"index": i, "relevance_score": float(expit(scores[i]))} for i in order[: body.top_n]]
-        if body.return_documents:
-            results = [entry | {"document": {"text": _text(body, request, entry["index"])}} for entry in results]
-        if not await http.is_disconnected():  # a client that has hung up may be turns ahead by now
-            report = {"mode": "rerank", "model": scorer.version, "chosen": order[0], "details": details}
-            turn, best = Turn(report, request.candidates), request.candidates[order[0]]
-            await self.conversations.record(http.headers, conversation, request.messages, best, turn)
-        return json_response({"best": order[0], "scores": scores, **result, "results": results}, conversation.headers)
+async def rerank(
+    http: HttpRequest,
+    body: RerankBody,
+    request: Request,
+    scorer: Scorer,
+    conversations: Conversations,
+    metrics: Metrics,
+) -> Response:
+    conversation = await conversations.identify(http.headers, {"metadata": body.metadata}, request.messages)
+    is_held_out = conversation.arm == "held_out"
+    metrics.counts["held_out"] += is_held_out
+    result = conversation.fields
+    details = await _details(scorer, request) if scorer.policy.has_vetoes or not is_held_out else []
+    if is_held_out:  # all that are allowed tie, so that any client keeps the first of them
+        scores = [-VETO_COST if row.get("vetoed") else 0.0 for row in details] or [0.0] * len(request.candidates)
+    else:
+        result["details"] = details
+        scores = [row.score for row in details]
 
-    def _read(self, fields: Record) -> tuple[RerankBody, Request]:
-        body = validate(fields, RerankBody)
-        if len(body.candidates) > self.max_candidates:
-            count, limit = len(body.candidates), self.max_candidates
-            raise HttpError(413, f"There are {count:,} candidates, and the limit is {limit:,} (--max-candidates).")
-        if (body.messages is None) == (body.query is None):
-            raise PairError('give the conversation either as "messages" or as a "query"')
-        turns = [turn._replace(content=clean(turn.content)) for turn in parse_rendered(body.query or "")]
-        return body, Request.parse(body.messages or turns, [_unwrapped(document) for document in body.candidates])
+    order = sorted(range(len(scores)), key=lambda index: -scores[index])
+    results: list[Record] = [{"index": i, "relevance_score": float(expit(scores[i]))} for i in order[: body.top_n]]
+    if body.return_documents:
+        results = [entry | {"document": {"text": _text(body, request, entry["index"])}} for entry in results]
+    if not await http.is_disconnected():  # a client that has hung up may be turns ahead by now
+        report = {"mode": "rerank", "model": scorer.version, "chosen": order[0], "details": details}
+        turn, best = Turn(report, request.candidates), request.candidates[order[0]]
+        await conversations.record(http.headers, conversation, request.messages, best, turn)
+    return json_response({"best": order[0], "scores": scores, **result, "results": results}, conversation.headers)
 
 
 async def _details(scorer: Scorer, request: Request) -> list[Details]:
@@ -91,9 +88,8 @@ async def _details(scorer: Scorer, request: Request) -> list[Details]:
 
 def _unwrapped(document: Any) -> Any:
     """One of Cohere's documents may have other fields beside its text."""
-    return (
-        document["text"] if isinstance(document, dict) and document.keys() & {"text", "role"} == {"text"} else document
-    )
+    is_document = isinstance(document, dict) and "text" in document and "role" not in document
+    return document["text"] if is_document else document
 
 
 def _text(body: RerankBody, request: Request, index: int) -> str:

@@ -12,8 +12,8 @@ from pair_agent.dialogue import Message
 from pair_agent.rerank.reranker import Request, Reranker
 from pair_agent.reward.scoring import Details
 from pair_agent.serve.config import ServeConfig
-from pair_agent.serve.limits import QueueLimit
 from pair_agent.serve.metrics import Metrics
+from pair_agent.serve.wire import QueueLimit
 
 _SMALL_COST, _BATCH_COST = 12_000, 32_000
 _PLACE_COST, _MOST_PLACES = 20_000, 8
@@ -29,9 +29,8 @@ class Scorer:
         self._config, self._metrics = config, metrics
         self._small = _Lane(reranker, QueueLimit(config.max_queue, "requests are waiting for scores"), metrics)
         # This is the same model, with a lock and a cache of its own.
-        self._large = _Lane(
-            Reranker(reranker.model), QueueLimit(config.max_queue, "large requests are waiting"), metrics
-        )
+        twin = Reranker(reranker.model)
+        self._large = _Lane(twin, QueueLimit(config.max_queue, "large requests are waiting"), metrics)
 
     def reloaded(self, source: str | Path) -> "Scorer":
         """Load a model and try it once, so that the first request meets neither a fault nor a cold start."""

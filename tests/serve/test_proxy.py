@@ -217,3 +217,14 @@ def test_by_default_samples_that_agree_end_the_drawing(proxy, upstream):
     upstream.replies = [USEFUL]
     completion = chats(proxy(n=8, always_n=False)).create(**ASK)
     assert upstream.dealt <= 4 and completion.pair["reason"] == "only"
+
+
+def test_an_upstream_that_neither_streams_nor_numbers_its_choices_is_streamed_for(proxy, upstream):
+    upstream.faults = [(200, {"id": "r", "choices": [{"message": {"role": "assistant", "content": "Hi."}}]})]
+    chunks = chats(proxy()).create(**ASK, stream=True, extra_headers={"X-Pair-Rank": "false"})
+    assert [(chunk.choices[0].index, chunk.choices[0].delta.content) for chunk in chunks] == [(0, "Hi."), (0, None)]
+
+
+def test_an_unclear_wish_not_to_be_recorded_costs_no_reply_where_nothing_is(proxy):
+    completion = chats(proxy()).create(**ASK, extra_headers={"X-Pair-Record": "never"})
+    assert completion.choices[0].message.content == USEFUL

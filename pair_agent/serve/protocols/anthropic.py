@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from pair_agent.dialogue import Record
-from pair_agent.serve.protocols.base import Protocol, function_call, record, records
+from pair_agent.logs.bodies import function_call
+from pair_agent.logs.values import as_dict, dicts_in
+from pair_agent.serve.protocols import Protocol
 
 _HOSTED_TOOLS = ("code_execution", "mcp_toolset")
 """Each sample would run these anew, with whatever they change."""
@@ -20,23 +22,20 @@ class AnthropicMessages(Protocol):
 
     def chat_request(self, body: Record) -> Record:
         messages = [{"role": "system", "content": body["system"]}] if body.get("system") else []
-        for message in records(body.get("messages")):
+        for message in dicts_in(body.get("messages")):
             # A user's blocks, with their tool results, are read as they are.
             messages.append(_chat_reply(message) if message.get("role") == "assistant" else message)
-        tools = [
-            {"name": tool.get("name"), "parameters": tool.get("input_schema")} for tool in records(body.get("tools"))
-        ]
-        choice = record(body.get("tool_choice"))
+        choice = as_dict(body.get("tool_choice"))
         return {
             "messages": messages,
-            "tools": tools,
+            "tools": [tool | {"parameters": tool.get("input_schema")} for tool in dicts_in(body.get("tools"))],
             "tool_choice": {"name": choice.get("name")} if choice.get("type") == "tool" else choice.get("type"),
             "parallel_tool_calls": not choice.get("disable_parallel_tool_use"),
-            "response_format": record(body.get("output_config")).get("format") or body.get("output_format"),
+            "response_format": as_dict(body.get("output_config")).get("format") or body.get("output_format"),
         }
 
     def obstacle(self, body: Record) -> str | None:
-        is_hosted = any(str(tool.get("type")).startswith(_HOSTED_TOOLS) for tool in records(body.get("tools")))
+        is_hosted = any(str(tool.get("type")).startswith(_HOSTED_TOOLS) for tool in dicts_in(body.get("tools")))
         return "hosted_tools" if is_hosted or body.get("mcp_servers") or body.get("container") else None
 
     def chat_choices(self, answer: Record) -> list[Record]:
@@ -61,10 +60,10 @@ class AnthropicMessages(Protocol):
 
     def events(self, answer: Record, body: Record) -> Iterator[Record]:
         ending = {name: value for name, value in answer.items() if name.startswith("stop_")}
-        usage = {"input_tokens": 0, "output_tokens": 0} | record(answer.get("usage"))
+        usage = {"input_tokens": 0, "output_tokens": 0} | as_dict(answer.get("usage"))
         begun = answer | dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
         yield {"type": "message_start", "message": begun}
-        for index, block in enumerate(records(answer["content"])):
+        for index, block in enumerate(dicts_in(answer["content"])):
             empty, deltas = _as_deltas(block)
             yield {"type": "content_block_start", "index": index, "content_block": empty}
             yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
@@ -76,14 +75,14 @@ class AnthropicMessages(Protocol):
         answer: Record = {}
         blocks: dict[int, Record] = {}
         for event in events:
-            delta = record(event.get("delta"))
+            delta = as_dict(event.get("delta"))
             if event.get("type") == "message_start":
                 answer = dict(event["message"])
             elif event.get("type") == "content_block_start":
                 blocks[event["index"]] = dict(event["content_block"])
             elif event.get("type") == "message_delta":  # its counts are totals, not increments
-                counts = {name: count for name, count in record(event.get("usage")).items() if count is not None}
-                answer |= delta | {"usage": record(answer.get("usage")) | counts}
+                counts = {name: count for name, count in as_dict(event.get("usage")).items() if count is not None}
+                answer |= delta | {"usage": as_dict(answer.get("usage")) | counts}
             elif field := (_TEXT_FIELDS | {"input_json_delta": "partial_json"}).get(str(delta.get("type"))):
                 blocks[event["index"]][field] = blocks[event["index"]].get(field, "") + delta[field]
         for block in blocks.values():
@@ -103,7 +102,7 @@ def _chat_reply(message: Record) -> Record:
     content = message.get("content")
     if isinstance(content, str):
         return {"role": "assistant", "content": content}
-    blocks = records(content)
+    blocks = dicts_in(content)
     text = "".join(str(block.get("text") or "") for block in blocks if block.get("type") == "text")
     uses = [block for block in blocks if block.get("type") == "tool_use"]
     calls = [function_call(use.get("id"), use.get("name"), use.get("input")) for use in uses]

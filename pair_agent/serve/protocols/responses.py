@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from pair_agent.dialogue import Record
-from pair_agent.serve.protocols.base import Protocol, function_call, record, records
+from pair_agent.logs.bodies import function_call
+from pair_agent.logs.values import as_dict, dicts_in
+from pair_agent.serve.protocols import Protocol
 
 _HARMLESS_TOOLS = ("function", "custom", "file_search", "web_search")
 """The client runs the first two, and the others only read. Each sample would run any other hosted tool anew."""
@@ -29,18 +31,16 @@ class Responses(Protocol):
             messages.insert(0, {"role": "system", "content": body["instructions"]})
         # Tools, the tool choice and the format differ from the chat form only in not being wrapped.
         request = {name: body.get(name) for name in ("tools", "tool_choice", "parallel_tool_calls")}
-        if str(record(request["tool_choice"]).get("type")).endswith(("_search", "_preview")):
+        if str(as_dict(request["tool_choice"]).get("type")).endswith(("_search", "_preview")):
             request["tool_choice"] = None  # the server makes that call itself
-        return request | {"messages": messages, "response_format": record(body.get("text")).get("format")}
+        return request | {"messages": messages, "response_format": as_dict(body.get("text")).get("format")}
 
     def obstacle(self, body: Record) -> str | None:
-        if body.get("background"):
-            return "background"
-        if body.get("conversation"):  # each sample would be appended to it
-            return "conversation"
-        if body.get("prompt"):  # a stored prompt has messages and tools that we cannot see
-            return "prompt"
-        if any(not str(tool.get("type")).startswith(_HARMLESS_TOOLS) for tool in records(body.get("tools"))):
+        # Each sample would be appended to a conversation. A stored prompt has messages and tools that we cannot see.
+        for field in ("background", "conversation", "prompt"):
+            if body.get(field):
+                return field
+        if any(not str(tool.get("type")).startswith(_HARMLESS_TOOLS) for tool in dicts_in(body.get("tools"))):
             return "hosted_tools"
         items = input_items(body)
         if any(item.get("type") == "item_reference" or item.keys() == {"id"} for item in items):
@@ -50,14 +50,14 @@ class Responses(Protocol):
     def chat_choices(self, answer: Record) -> list[Record]:
         if not isinstance(answer.get("output"), list) or answer.get("status") in ("failed", "queued", "in_progress"):
             return []
-        items = records(answer["output"])
+        items = dicts_in(answer["output"])
         replies = [message for message in _chat_messages(items) if message["role"] == "assistant"]
         message = replies[-1] if replies else {"role": "assistant", "content": None}
-        if any(part.get("type") == "refusal" for item in items for part in records(item.get("content"))):
+        if any(part.get("type") == "refusal" for item in items for part in dicts_in(item.get("content"))):
             message["refusal"] = "refused"
         finish_reason = "stop"
         if answer.get("status") in ("incomplete", "cancelled"):
-            is_filtered = record(answer.get("incomplete_details")).get("reason") == "content_filter"
+            is_filtered = as_dict(answer.get("incomplete_details")).get("reason") == "content_filter"
             finish_reason = "content_filter" if is_filtered else "length"
         return [{"message": message, "finish_reason": finish_reason}]
 
@@ -78,17 +78,15 @@ class Responses(Protocol):
 
     def events(self, answer: Record, body: Record) -> Iterator[Record]:
         begun: Record = answer | {"status": "in_progress", "output": [], "usage": None}
-        events: list[Record] = [
-            {"type": name, "response": begun} for name in ("response.created", "response.in_progress")
-        ]
-        for index, item in enumerate(records(answer["output"])):
+        events: list[Record] = [{"type": f"response.{name}", "response": begun} for name in ("created", "in_progress")]
+        for index, item in enumerate(dicts_in(answer["output"])):
             events += [event | {"output_index": index} for event in _item_events(item)]
         ending = "response.incomplete" if answer.get("status") == "incomplete" else "response.completed"
         events.append({"type": ending, "response": answer})
         return (event | {"sequence_number": number} for number, event in enumerate(events))
 
     def assemble(self, events: list[Record]) -> Record:
-        answer = next((record(event.get("response")) for event in reversed(events) if self.is_last(event)), {})
+        answer = next((as_dict(event.get("response")) for event in reversed(events) if self.is_last(event)), {})
         items = [event.get("item") for event in events if event.get("type") == "response.output_item.done"]
         return answer | {"output": answer.get("output") or items} if answer else {}
 
@@ -101,7 +99,7 @@ class Responses(Protocol):
 
 def input_items(body: Record) -> list[Record]:
     given = body.get("input")
-    return [{"role": "user", "content": given}] if isinstance(given, str) else records(given)
+    return [{"role": "user", "content": given}] if isinstance(given, str) else dicts_in(given)
 
 
 def _chat_messages(items: list[Record]) -> list[Record]:
@@ -138,12 +136,12 @@ def _item_events(item: Record) -> Iterator[Record]:
     owner = {"item_id": item.get("id")}
     is_message = item.get("type") == "message"
     yield {"type": "response.output_item.added", "item": item | {"content": []} if is_message else _emptied(item)}
-    for index, part in enumerate(records(item.get("content")) if is_message else []):
+    for index, part in enumerate(dicts_in(item.get("content")) if is_message else []):
         place = owner | {"content_index": index}
         yield {"type": "response.content_part.added", "part": _emptied(part)} | place
         yield from (event | place for event in _field_events(part))
         yield {"type": "response.content_part.done", "part": part} | place
-    for index, part in enumerate(records(item.get("summary"))):
+    for index, part in enumerate(dicts_in(item.get("summary"))):
         place = owner | {"summary_index": index}
         yield {"type": "response.reasoning_summary_part.added", "part": part | {"text": ""}} | place
         yield {"type": "response.reasoning_summary_text.delta", "delta": part.get("text")} | place
