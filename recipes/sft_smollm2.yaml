@@ -1,9 +1,12 @@
-# pair simulate -o runs/flights.jsonl --domain flights --dialogues 1500
-# pair sft runs/flights.jsonl --config recipes/sft_smollm2.yaml -o runs/sft
-# A LoRA warm start on the successful dialogues, sized for a CPU. On a GPU, pass --bf16 --epochs 2.
+# pair simulate -o runs/demos.jsonl --domain flights --tools --agent oracle --dialogues 200
+# pair sft runs/demos.jsonl --config recipes/sft_smollm2.yaml -o runs/sft
+# One brief pass over faultless dialogues. The model learns the tools, and still makes mistakes of its own.
+# Without fast bf16, as on most CPUs, pass --no-bf16.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 lora_rank: 16
-epochs: 0.35
-step_dialogues: 4
-learning_rate: 1.5e-3
-validation_share: 0.007
+bf16: true
+epochs: 1
+step_dialogues: 2
+learning_rate: 1.0e-3
+validation_share: 0.02
+test_share: 0

@@ -34,7 +34,6 @@ MOVES: dict[AgentName, dict[str, float]] = {
 """This says how often each agent makes each move."""
 _HARMS: dict[Reaction, float] = PATIENCE_COST | {"accept": -1, "found": -1, "booked": -1, "thanks": -1, "misquoted": 3}
 _HARMS |= dict.fromkeys(("dropped", "misled", "wrong_booking"), math.inf)
-_CUSTOMERS_AT_ONCE = 250
 
 
 def phrase(move: str, booking: Booking, rng: random.Random) -> Any:
@@ -122,14 +121,14 @@ def simulate(config: SimulateConfig) -> Iterator[Dialogue]:
 
 def _simulate_llm(llm: str, bookings: Iterator[Booking]) -> Iterator[Dialogue]:
     from pair_agent.agent.local import LocalGenerator
-    from pair_agent.envs.samplers import REPLY_TOKENS, LlmSampler
+    from pair_agent.envs.samplers import EPISODES_AT_ONCE, REPLY_TOKENS, LlmSampler
 
     generator = LocalGenerator(llm, max_tokens=REPLY_TOKENS)
 
     def first_samples(active: list[Episode]) -> list[Reply]:
         return [row[0] for row in LlmSampler(llm, generator)(active, 1)]
 
-    while batch := list(islice(bookings, _CUSTOMERS_AT_ONCE)):
+    while batch := list(islice(bookings, EPISODES_AT_ONCE)):
         play_episodes([Episode("booking", index, booking) for index, booking in enumerate(batch)], first_samples)
         yield from (booking.dialogue() for booking in batch)
 

@@ -17,6 +17,8 @@ from pair_agent.logs.corpus import digest
 
 REPLY_TOKENS = 96
 """A local model's reply is cut here by default, which leaves room for a tool call."""
+EPISODES_AT_ONCE = 200
+"""A small model can keep the keys and values of this many short dialogues from one turn to the next."""
 _REQUESTS_AT_ONCE = 8
 
 
@@ -48,7 +50,7 @@ class LlmSampler:
 
     def _draw(self, chats: list[list[Any]], seeds: list[int], n: int, **options: Any) -> list[Draw]:
         if isinstance(self._generator, LocalGenerator):
-            return self._generator.generate_many(chats, n, seed=seeds[0], **options)
+            return self._generator.generate_many(chats, n, seed=seeds[0], cache_prompt=True, **options)
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
             return list(
                 pool.map(lambda chat, seed: self._generator.generate(chat, n, seed=seed, **options), chats, seeds)

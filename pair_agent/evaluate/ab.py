@@ -13,7 +13,7 @@ from pair_agent.envs.booking import Booking
 from pair_agent.envs.config import AgentName
 from pair_agent.envs.load import load_environment
 from pair_agent.envs.protocol import Environment, Episode, Reply, as_action, play_episodes
-from pair_agent.envs.samplers import REPLY_TOKENS, LlmSampler, likeliest
+from pair_agent.envs.samplers import EPISODES_AT_ONCE, REPLY_TOKENS, LlmSampler, likeliest
 from pair_agent.errors import PairError
 from pair_agent.evaluate.config import AbConfig, EvalConfig
 from pair_agent.evaluate.held_out import load_logs_for
@@ -39,7 +39,6 @@ from pair_agent.runs import FolderKind, OutputFolder
 AB_TEST = FolderKind("an A/B test", "ab.json", ("ab.html", "ab.settings.yaml"), shares_folder=True)
 _WITH_AND_WITHOUT = ("With PAIR", "without it")
 _LONGEST_CURVE = 32
-_EPISODES_AT_ONCE = 250
 _SEEDS_PER_RUN = 100_003
 
 
@@ -186,8 +185,8 @@ def _play_arm(
     seeds = range(first_seed, first_seed + config.episodes)
     conversations = []
     with progress(title, config.episodes) as advance:
-        for start in range(0, config.episodes, _EPISODES_AT_ONCE):
-            episodes = env.start(seeds[start : start + _EPISODES_AT_ONCE])
+        for start in range(0, config.episodes, EPISODES_AT_ONCE):
+            episodes = env.start(seeds[start : start + EPISODES_AT_ONCE])
             turn_counts = play_episodes(episodes, best_of_n, config.max_turns, env.step, advance)
             for episode, turns in zip(episodes, turn_counts, strict=True):
                 conversations.append(Conversation(episode.success, turns, episode.measures))
