@@ -8,5 +8,5 @@ bf16: true
 epochs: 1
 step_dialogues: 2
 learning_rate: 1.0e-3
-validation_share: 0.02
+validation_share: 0
 test_share: 0

@@ -22,6 +22,7 @@ from pair_agent.finetune.config import TINY, SftConfig
 from pair_agent.finetune.policy import Policy
 from pair_agent.finetune.processes import get_processes, micro_batch_size, trainer_arguments
 from pair_agent.finetune.tiny import TinyTrainer, tiny_policy
+from pair_agent.finetune.trainer import score_only_labelled_tokens
 from pair_agent.logs.corpus import Logs
 from pair_agent.logs.load import load_logs
 from pair_agent.logs.options import LogOptions
@@ -140,6 +141,7 @@ def _train(logs: Logs, config: SftConfig, folder: Path) -> tuple[Policy, SftSumm
         max_length=None,
         dataset_kwargs={"skip_prepare_dataset": True},
     )
+    score_only_labelled_tokens()
     with progress("Imitating", steps) as advance:
         best = _KeepBest(policy, advance)
         trainer = (TinyTrainer if config.model == TINY else SFTTrainer)(

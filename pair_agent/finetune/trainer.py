@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
+from trl.trainer import utils as trl_utils
 
 from pair_agent.finetune.processes import get_processes, micro_batch_size, trainer_arguments
 
@@ -28,8 +29,14 @@ _UNSAMPLED = -100.0
 _METRICS = {"entropy": "entropy", "clip_ratio/region_mean": "clipped", "grad_norm": "gradient_norm"}
 
 
+def score_only_labelled_tokens() -> None:
+    """Without Triton, TRL's head scores every token and masks the result. With tools, that doubles a step's time."""
+    trl_utils._use_triton = lambda device: True  # in that module, it decides nothing else
+
+
 class PpoTrainer(GRPOTrainer):
     def __init__(self, learner: "Learner", folder: Path) -> None:
+        score_only_labelled_tokens()
         self.learner = learner
         config = learner.config
         arguments = GRPOConfig(
