@@ -2,10 +2,11 @@
 
 import csv
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +15,15 @@ from pair_agent.dialogue import Message, render_message, turn_keys
 from pair_agent.errors import PairError
 from pair_agent.evaluate.config import ReviewConfig
 from pair_agent.evaluate.held_out import HeldOut
-from pair_agent.evaluate.sample import Sample
+from pair_agent.evaluate.sample import EXTRA_DIALOGUES, Sample
 from pair_agent.evaluate.scoring import at_odds, full_scores, score_turns
 from pair_agent.evaluate.stats import Estimate, spearman
 from pair_agent.files import atomic
+from pair_agent.logs import names
+from pair_agent.logs.containers import read_records
 from pair_agent.logs.corpus import Logs
-from pair_agent.logs.ratings import BEST, WORST, ModelRating, Rating, row_id
-from pair_agent.logs.values import printable
+from pair_agent.logs.ratings import BEST, WORST, ModelRating, Rating, parse_row, row_id, row_key
+from pair_agent.logs.values import clean, printable, scalar
 from pair_agent.progress import say
 from pair_agent.rerank.reranker import Reranker
 from pair_agent.reward.text import Mask, gather_segments
@@ -90,13 +93,14 @@ def choose_turns(
     if among is None:
         among = HeldOut.of(logs, reranker.folder, config).new if config.pick == "random" else logs.splits != "test"
     if not among.any():
-        raise PairError("No dialogue is new to the model, so none can check it. Use newer logs, or another --pick.")
+        raise PairError("No dialogue is new to the model, so none can check it. Use newer logs, or another pick.")
     rng = np.random.default_rng(config.seed)
     pick = config.pick
     most = max(config.max_dialogues, config.turns)
     if pick == "random":  # or those with an outcome would come first
         among = np.isin(np.arange(len(logs)), rng.permutation(np.flatnonzero(among))[:most])
-    sample = Sample.draw(logs, among, reranker, config.model_copy(update={"max_dialogues": most}))
+    extra = min(2 * most, EXTRA_DIALOGUES) if pick == "at-odds" else 0  # Only that pick needs V, which is slow.
+    sample = Sample.draw(logs, among, reranker, config.model_copy(update={"max_dialogues": most}), extra)
     if pick == "at-odds" and not sample.targets_vary:
         say("There are no outcomes for a turn to be at odds with, so the most uncertain turns are picked.")
         pick = "uncertain"
@@ -129,8 +133,8 @@ def choose_turns(
 def check_ratings(reranker: Reranker, logs: Logs, config: ReviewConfig, rated: dict[int, Rating]) -> RatingCheck:
     wanted = np.array([any(key in rated for _, key in turn_keys(dialogue)) for dialogue in logs])
     if not wanted.any():
-        raise PairError("None of the rated turns is in these logs. Pass the logs that the sheet was made from.")
-    sample = Sample.draw(logs, wanted, reranker, config.model_copy(update={"max_dialogues": len(logs)}))
+        raise PairError("None of the rated turns is in these logs. Use the logs that the sheet was made from.")
+    sample = Sample.draw(logs, wanted, reranker, config.model_copy(update={"max_dialogues": len(logs)}), extra=0)
     scored = score_turns(reranker, sample, sample.chosen, config.seed, width=1)
     keys = sample.keys[scored.actions]
     actions = np.flatnonzero(np.isin(keys, np.fromiter(rated, np.uint64)) & (_repeats(keys) == 0))
@@ -186,6 +190,35 @@ def check_sheet_name(path: Path, overwrite: bool) -> None:
         raise PairError(f"{path} exists, and may hold ratings. Choose another name, or pass --overwrite.")
 
 
+def ratings_of(rows: Sequence[Row]) -> dict[int, Rating]:
+    """Return the rows' ratings by turn key, as `read_ratings` would from their sheet."""
+    return dict(filter(None, (parse_row(row._asdict()) for row in rows)))
+
+
+def read_sheet(path: Path) -> list[Row]:
+    """Read a sheet back with its unrated rows. Several rows of one turn become one, with their mean rating."""
+    rows: dict[str, Row] = {}
+    ratings = defaultdict(list)
+    for where, record in read_records(path):
+        try:
+            rated = parse_row(record)
+            cells = {name: scalar(record.get(names.first(record, [name]) or "")) for name in Row._fields}
+            if not rated and not cells["id"].strip():  # a rater's remark
+                continue
+            name = row_id(row_key(cells["id"]))
+        except PairError as error:
+            raise PairError(f"{where}: {error}.") from None
+        dialogue, prefix, action, picked = (
+            _xml_safe(clean(cells[column])) for column in ("dialogue", "prefix", "action", "picked")
+        )
+        rows.setdefault(name, Row(name, dialogue, prefix, action, None, picked))
+        if rated:
+            ratings[name].append(rated[1].value)
+    if not rows:
+        raise PairError(f"{path} has no turns. Open a sheet that `pair review` or the Review tab wrote.")
+    return [row._replace(rating=fmean(ratings[name])) if name in ratings else row for name, row in rows.items()]
+
+
 def write_sheet(rows: Sequence[Row], path: Path) -> None:
     with atomic(path) as draft:
         (_write_csv if path.suffix.lower() == ".csv" else _write_workbook)(rows, draft)
@@ -215,6 +248,8 @@ def _write_workbook(rows: Sequence[Row], path: Path) -> None:
         header.font, sheet.column_dimensions[header.column_letter].width = Font(bold=True), width
         for each in cells:
             each.alignment = wrapped
+            if isinstance(each.value, str):  # A rater may have edited it to look like a formula.
+                each.data_type = "s"
     scale = f"How good is this reply here? {WORST} is harmful, 3 changes nothing, {BEST} is the best one could say."
     check = DataValidation(
         "whole", WORST, BEST, allow_blank=True, showErrorMessage=True, showInputMessage=True, prompt=scale, error=scale

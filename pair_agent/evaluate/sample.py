@@ -20,7 +20,7 @@ from pair_agent.reward.data import EncodedLogs, Turns, VectorCache, encode
 from pair_agent.reward.regression import FOLDS, PrefixFeatures, cross_fit
 from pair_agent.reward.text import SHAPE_BITS, Floats, Grams, Index, Mask, Text, offsets_of, segment_ids
 
-_EXTRA_DIALOGUES = 4000
+EXTRA_DIALOGUES = 4000
 """V and the baselines learn from so many further dialogues, which are not scored."""
 _WORD_COLUMNS = 1 << 16
 _RIDGE_PENALTIES = (3000, 300, 30, 3, 0.3)
@@ -59,8 +59,10 @@ class Sample:
         """An open turn has a known target, and does not close its dialogue."""
 
     @classmethod
-    def draw(cls, logs: Logs, wanted: Mask, reranker: Reranker, config: SampleConfig) -> "Sample":
-        """Draw up to `max_dialogues` of those `wanted`, followed by others for V and the baselines to learn from.
+    def draw(
+        cls, logs: Logs, wanted: Mask, reranker: Reranker, config: SampleConfig, extra: int = EXTRA_DIALOGUES
+    ) -> "Sample":
+        """Draw up to `max_dialogues` of those `wanted`, then `extra` others for V and the baselines to learn from.
 
         The file's order does not matter, and dialogues that differ only in their last reply are drawn together.
         """
@@ -68,7 +70,7 @@ class Sample:
         last_prefixes = np.fromiter((turn_keys(dialogue)[-1][0] for dialogue in logs), np.uint64, len(logs))
         order = np.lexsort((logs.digests, last_prefixes ^ salt, np.isnan(logs.outcomes)))
         chosen = order[wanted[order]][: config.max_dialogues]
-        others = order[~np.isin(order, chosen)][:_EXTRA_DIALOGUES]
+        others = order[~np.isin(order, chosen)][:extra]
         vectors = VectorCache(reranker.model.encoder, config.cache_dir)
         return cls(logs, np.concatenate([chosen, others]), len(chosen), vectors, config.seed)
 

@@ -37,7 +37,7 @@ def build_page(model: str | None, config: ChatConfig, password: str | None = Non
         with gr.Tab("Chat"):
             chat_tab(agent, config, script.openers, script.answers)
         with gr.Tab("Inspect", render_children=True):
-            inspect_tab(agent, script.example, script.other_replies)
+            inspect_tab(agent)
         with gr.Tab("Review"):
             review_tab(reranker)
     app = gr.mount_gradio_app(

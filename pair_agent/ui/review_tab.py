@@ -1,121 +1,150 @@
-"""The Review tab is `pair review` in a browser. Text from the logs appears in text boxes only."""
+"""The Review tab is `pair review` in a browser.
 
+The browser keeps the sheet and its ratings (templates/review.js), and sends it along with each request. The server
+keeps nothing, so it has no rating to lose, and none to show to somebody else.
+"""
+
+import base64
+import json
 import tempfile
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
+from pydantic import TypeAdapter
 
-from pair_agent.envs.agents import simulate
+from pair_agent.dialogue import parse_rendered
+from pair_agent.envs.agents import simulate, write_logs
 from pair_agent.envs.config import SimulateConfig
+from pair_agent.errors import PairError
 from pair_agent.evaluate.config import Pick, ReviewConfig
-from pair_agent.evaluate.held_out import load_logs_for
-from pair_agent.evaluate.review import Row, check_ratings, choose_turns, write_sheet
+from pair_agent.evaluate.review import Row, check_ratings, choose_turns, ratings_of, read_sheet, write_sheet
 from pair_agent.logs.corpus import Logs
-from pair_agent.logs.ratings import BEST, WORST, read_ratings
+from pair_agent.logs.load import load_logs
 from pair_agent.rerank.reranker import Reranker
-from pair_agent.ui.markup import reporting
+from pair_agent.ui.markup import environment, reporting
+from pair_agent.ui.uploads import for_visitors, logs_inputs, read_uploads
 
 _PICKS = [
     ("At odds with the outcome", "at-odds"),
     ("Most uncertain", "uncertain"),
     ("At random, for a check", "random"),
 ]
-_SAMPLE = SimulateConfig(dialogues=200, seed=7)
-_DIALOGUES, _MOST_TURNS = 500, 500
+_SIMULATED = SimulateConfig(dialogues=200, seed=7)
+_DIALOGUES = 300
+"""Turns are picked from a sample of this size, as someone is waiting."""
+_MOST_TURNS = 500
+_ROWS = TypeAdapter(list[Row])
+_parts: Any = environment.get_template("review.html").module
+
+Answer = tuple[Any, list[str]]
+"""A handler gives a value for the page's script, and notes for the user."""
 
 
-@dataclass
-class _Session:
-    """Its folder is removed when the browser tab's state is."""
+def pick_turns(
+    reranker: Reranker, uploads: list[str] | None, flags: str | None, pick: Pick, count: int, sheet: str
+) -> Answer:
+    """Choose turns that the browser's `sheet` has no rating for."""
+    logs, rated = _read_logs(reranker, uploads, flags), ratings_of(_ROWS.validate_json(sheet))
+    config = ReviewConfig(pick=pick, turns=count, max_dialogues=max(_DIALOGUES, len(rated) + count))
+    rows = choose_turns(reranker, logs, config, rated)
+    source = ", ".join(Path(upload).name for upload in uploads or ()) or "the simulated logs"
+    notes = [f"Picked {len(rows)} unrated turns from {source}.", *logs.notes]
+    if rows[0].picked != pick:
+        notes.append("These logs have no outcomes for a turn to be at odds with, so the most uncertain were picked.")
+    return _for_the_page(rows), notes
 
-    logs: Logs
-    rows: list[Row]
-    position: int = 0
-    folder: tempfile.TemporaryDirectory[str] = field(default_factory=tempfile.TemporaryDirectory)
 
-    def sheet(self) -> Path:
-        write_sheet(self.rows, path := Path(self.folder.name, "review.xlsx"))
-        return path
+def open_sheet(upload: str) -> Answer:
+    rows = read_sheet(Path(upload))
+    return _for_the_page(rows), [f"Opened {len(rows):,} turns, of which {len(ratings_of(rows)):,} have a rating."]
+
+
+def check_model(reranker: Reranker, uploads: list[str] | None, flags: str | None, sheet: str) -> Answer:
+    rated = ratings_of(_ROWS.validate_json(sheet))
+    if not rated:
+        raise PairError("No turn has a rating yet.")
+    return None, [check_ratings(reranker, _read_logs(reranker, uploads, flags), ReviewConfig(), rated).describe()]
+
+
+def download_sheet(sheet: str) -> Answer:
+    rows = _ROWS.validate_json(sheet)
+    if not rows:
+        raise PairError("There is no sheet yet. Pick turns first.")
+    return _download("review.xlsx", partial(write_sheet, rows)), []
+
+
+def download_logs() -> Answer:
+    return _download("simulated.jsonl", partial(write_logs, _SIMULATED)), []
+
+
+def _read_logs(reranker: Reranker, uploads: list[str] | None, flags: str | None) -> Logs:
+    return read_uploads(reranker.folder, uploads, flags or "") if uploads else load_logs(simulate(_SIMULATED))
+
+
+def _for_the_page(rows: Sequence[Row]) -> list[dict[str, Any]]:
+    def messages(cell: str) -> list[tuple[str, str]]:
+        return [(message.role, message.text) for message in parse_rendered(cell)]
+
+    return [{"row": row._asdict(), "prefix": messages(row.prefix), "reply": messages(row.action)} for row in rows]
+
+
+def _download(name: str, write: Callable[[Path], object]) -> dict[str, str]:
+    """Make a file for the browser to save. None stays on the server, where it could go stale or be fetched."""
+    with tempfile.TemporaryDirectory() as folder:
+        write(Path(folder, name))
+        return {"name": name, "base64": base64.b64encode(Path(folder, name).read_bytes()).decode()}
 
 
 def review_tab(reranker: Reranker) -> None:
     """Add the tab's components and events to the page that is being built."""
-
-    def read(upload: str | None) -> Logs:
-        return load_logs_for(reranker.folder, upload or simulate(_SAMPLE), ReviewConfig())
-
-    @reporting
-    def start(upload: str | None, pick: Pick, count: int) -> tuple[Any, ...]:
-        config, logs = ReviewConfig(pick=pick, turns=count, max_dialogues=_DIALOGUES), read(upload)
-        session = _Session(logs, choose_turns(reranker, logs, config, {}))
-        return session, gr.update(visible=True), "", None, *_turn(session)
-
-    def agreement(logs: Logs, sheet: Path) -> str:
-        return check_ratings(reranker, logs, ReviewConfig(), read_ratings([sheet])).describe()
-
-    @reporting
-    def finish(session: _Session) -> tuple[str, str]:
-        sheet = session.sheet()
-        if all(row.rating is None for row in session.rows):
-            return "No turn has a rating yet. You can also fill in the sheet, and upload it below.", str(sheet)
-        return f"{agreement(session.logs, sheet)}\nTo learn from them: pair train LOGS --ratings {sheet.name}", str(
-            sheet
-        )
-
-    @reporting
-    def read_back(upload: str | None, sheet: str) -> str:
-        return agreement(read(upload), Path(sheet))
-
-    session = gr.State()
-    gr.Markdown(
-        "Rate the turns that are most worth your time. The sheet that you get checks the model, and "
-        "`pair train --ratings` learns from it. Without a file, the logs are simulated."
-    )
+    gr.HTML(_parts.introduction())
     with gr.Row():
-        upload = gr.File(label="Logs", height=140)
-        with gr.Column():
+        with gr.Column(scale=2):
+            files, flags = logs_inputs("Logs (without any, simulated ones)")
             pick = gr.Radio(_PICKS, value="at-odds", label="Which turns")
             count = gr.Slider(1, _MOST_TURNS, 20, step=1, label="How many")
-    begin = gr.Button("Pick turns", variant="primary")
-    with gr.Column(visible=False) as desk:
-        turn = [
-            gr.Textbox(label="The dialogue so far", interactive=False, lines=6, max_lines=14),
-            gr.Textbox(label="Reply to rate", interactive=False, max_lines=10),
-        ]
-        with gr.Row():
-            words = {WORST: " Harmful", 3: " Changes nothing", BEST: " Best"}
-            marks = {mark: gr.Button(f"{mark}{words.get(mark, '')}", min_width=80) for mark in range(WORST, BEST + 1)}
-        with gr.Row():
-            back, skip, done = gr.Button("Back"), gr.Button("Skip"), gr.Button("Get the sheet", variant="primary")
-    result = gr.Textbox(label="Agreement with the ratings", interactive=False, lines=2)
-    with gr.Row():
-        download = gr.File(label="Your sheet", interactive=False, height=110)
-        filled = gr.File(label="Or upload a filled sheet", file_types=[".xlsx", ".csv"], height=140)
+            with gr.Row():
+                begin = gr.Button("Pick turns", variant="primary")
+                resume = gr.UploadButton("Open a sheet")
+            picking_notes = gr.HTML(elem_id="picking-notes")
+        with gr.Column(scale=3):
+            gr.HTML(_parts.desk(), css_template=_asset("review.css"), js_on_load=_asset("review.js"), elem_id="desk")
+            with gr.Row():
+                download = gr.Button("Download the sheet", variant="primary", size="md")
+                check = gr.Button("Check the model", size="md")
+            sheet_notes = gr.HTML(elem_id="sheet-notes")
+            gr.HTML(_parts.next_step())
+            simulated = gr.Button("Download the simulated logs", size="md")
+    sheet = gr.Textbox(visible=False)  # As a handler's last input, this stands for the browser's sheet.
 
-    private: dict[str, Any] = {"api_visibility": "private"}
-    begin.click(start, [upload, pick, count], [session, desk, result, download, *turn], **private)
-    moves = [(back, -1, None), (skip, 1, None), *((button, 1, mark) for mark, button in marks.items())]
-    for button, step, mark in moves:
-        button.click(_move(step, mark), session, turn, show_progress="hidden", **private)
-    done.click(finish, session, [result, download], **private)
-    filled.upload(read_back, [upload, filled], result, **private)
+    def on(trigger: Any, handler: Callable[..., Answer], inputs: list[Any], notes: gr.HTML, then: str = "") -> None:
+        """Call `handler`, show its notes or its problem, and hand its value to the script's function `then`."""
+        value = gr.Textbox(visible=False)
+
+        @reporting
+        def answer(*arguments: Any) -> tuple[str, str]:
+            try:
+                result, texts = handler(*arguments)
+            except PairError as error:
+                return "null", _parts.problem(for_visitors(str(error)))
+            return json.dumps(result), _parts.notes(map(for_visitors, texts))
+
+        with_sheet = f"async (...values) => [...values.slice(0, {len(inputs) - 1}), await pairReview.sheet()]"
+        js = with_sheet if sheet in inputs else None
+        event = trigger(answer, inputs, [value, notes], js=js, show_progress_on=notes, api_visibility="private")
+        if then:
+            event.success(None, value, js=f"text => {{ if (text !== 'null') pairReview.{then}(JSON.parse(text)) }}")
+
+    on(begin.click, partial(pick_turns, reranker), [files, flags, pick, count, sheet], picking_notes, then="add")
+    on(resume.upload, open_sheet, [resume], picking_notes, then="add")
+    on(check.click, partial(check_model, reranker), [files, flags, sheet], sheet_notes)
+    on(download.click, download_sheet, [sheet], sheet_notes, then="save")
+    on(simulated.click, download_logs, [], sheet_notes, then="save")
 
 
-def _move(step: int, mark: int | None) -> Any:
-    def move(session: _Session) -> tuple[Any, Any]:
-        if mark and session.position < len(session.rows):
-            session.rows[session.position] = session.rows[session.position]._replace(rating=mark)
-        session.position = min(max(session.position + step, 0), len(session.rows))
-        return _turn(session)
-
-    return move
-
-
-def _turn(session: _Session) -> tuple[Any, Any]:
-    if session.position == len(session.rows):
-        return "", gr.update(value="", label="That was the last turn. Now get the sheet.")
-    row = session.rows[session.position]
-    label = f"Reply {session.position + 1} of {len(session.rows)}" + (f", rated {row.rating}" if row.rating else "")
-    return row.prefix, gr.update(value=row.action, label=label)
+def _asset(name: str) -> str:
+    return resources.files(__package__).joinpath("templates", name).read_text(encoding="utf-8")

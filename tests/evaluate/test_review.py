@@ -1,17 +1,19 @@
 import csv
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 import openpyxl
 import pytest
 
 from benchmarks.eval_ratings import rated_logs
-from pair_agent import load_logs
+from pair_agent import PairError, load_logs
 from pair_agent.dialogue import Message, turn_keys
 from pair_agent.envs.config import SimulateConfig
 from pair_agent.evaluate.config import ReviewConfig
-from pair_agent.evaluate.review import Row, cell, check_ratings, choose_turns, write_sheet
+from pair_agent.evaluate.review import Row, cell, check_ratings, choose_turns, ratings_of, read_sheet, write_sheet
+from pair_agent.evaluate.sample import Sample
 from pair_agent.logs.ratings import read_ratings, row_id
 from pair_agent.logs.writing import to_record
 
@@ -81,3 +83,44 @@ def test_cells_stay_text(reranker, tmp_path):
 def test_a_long_prefix_keeps_its_newest_messages_within_a_cell():
     text = cell([Message("user", f"{number} {'😀' * 5000}") for number in range(50)])
     assert len(text.encode("utf-16-le")) // 2 < 32_767 and text.startswith("[…]") and "[User]: 49 " in text
+
+
+@pytest.mark.parametrize("name", ["sheet.xlsx", "sheet.csv"])
+def test_a_half_filled_sheet_of_format_1_opens_whole(name):
+    rows = read_sheet(Path(__file__).with_name("sheet_1") / name)
+    assert rows == [
+        Row("t1-00000000000000a1", "turn 1 of 007", "[User]: Zürich 😀", "[Agent]: When?", 5, "random"),
+        Row("t1-00000000000000a2", "turn 2 of 7", "[User]: Hi\n[Agent]: Yes?", "[Agent]: =1", None, "random"),
+        Row("t1-00000000000000a3", "turn 1 of b", "", '[Agent]: find({"a":1})', 1, "at-odds"),
+    ]
+    assert ratings_of(rows) == read_ratings([Path(__file__).with_name("sheet_1") / name])
+
+
+def test_an_edited_sheet_keeps_its_ratings_and_its_cells_stay_text(tmp_path):
+    first, second = row_id(1), row_id(2)
+    lines = ["Rating;ID;Action", f"2;{first};=1+1", f"5;{first.upper()};", f";{second};x", ";;a remark"]
+    (tmp_path / "edited.csv").write_text("\n".join(lines))
+    rows = read_sheet(tmp_path / "edited.csv")
+    assert [(row.id, row.rating) for row in rows] == [(first, 3.5), (second, None)]
+    write_sheet(rows, tmp_path / "again.xlsx")
+    assert openpyxl.load_workbook(tmp_path / "again.xlsx").active["D2"].data_type == "s"
+    assert read_sheet(tmp_path / "again.xlsx") == rows
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [("id,rating\n", "no turns"), ("id,text\n1,a\n", "no `rating` column"), ("id,rating\nt2-1,\n", "line 2: the id")],
+)
+def test_what_is_no_sheet_is_refused(text, problem, tmp_path):
+    (tmp_path / "other.csv").write_text(text)
+    with pytest.raises(PairError, match=problem):
+        read_sheet(tmp_path / "other.csv")
+
+
+@pytest.mark.parametrize(("pick", "dialogues"), [("at-odds", 30), ("uncertain", 10)])
+def test_picking_encodes_a_sample_and_not_the_whole_logs(reranker, pick, dialogues, monkeypatch):
+    records = [{"transcript": f"User: Order {n}.\nAgent: Sent {n}.", "reward": n % 2} for n in range(300)]
+    samples, draw = [], Sample.draw
+    monkeypatch.setattr(Sample, "draw", lambda *arguments: samples.append(draw(*arguments)) or samples[0])
+    rows = choose_turns(reranker, load_logs(records), ReviewConfig(pick=pick, turns=5, max_dialogues=10), {})
+    assert len(rows) == 5 and len(samples[0].logs) == dialogues

@@ -1,4 +1,3 @@
-import json
 import shutil
 import sys
 from pathlib import Path
@@ -73,29 +72,6 @@ def test_two_tabs_chat_save_and_inspect_behind_a_password(browser, model_folder,
             expect(page.locator("#saved")).to_contain_text(f"Saved as {button.lower()}")
         saved = [([m.text for m in d.messages], d.outcome) for d in load_logs(tmp_path / "runs/chats.sqlite")]
         assert saved == [([OPENING, WHEN, DATE, USEFUL], 1), ([MARKUP, MARKUP], 0)]
-
-        first.get_by_role("tab", name="Inspect").click()
-        first.get_by_label("Conversation").click()
-        first.get_by_label("Conversation").fill(f"User: {OPENING}\nAgent: {WHEN}\nUser: {DATE}\nAgent: {ASKED_TWICE}")
-        first.get_by_role("button", name="Show credit").click()
-        expect(first.locator("#credits .pair-numbers")).to_contain_text(["credit", "credit"])
-        expect(first.get_by_label("Try other replies at")).to_have_value(f"Turn 2: {ASKED_TWICE}")
-        first.get_by_label("Other replies, one a line").fill(USEFUL)
-        first.get_by_role("button", name="Score these").click()
-        expect(first.locator("#tried .pair-text")).to_have_text([USEFUL, ASKED_TWICE])
-        upstream.replies = ["Drawn."]
-        first.get_by_role("button", name="Draw some").click()
-        expect(first.locator("#tried")).to_contain_text("Drawn.")
-
-        records = [{"id": text, "messages": [{"role": "assistant", "content": text}]} for text in (MARKUP, "Other")]
-        (upload := tmp_path / "logs.json").write_text(json.dumps(records), encoding="utf-8-sig")
-        with first.expect_file_chooser() as chooser:
-            first.get_by_role("button", name="Upload logs", exact=True).click()
-        chooser.value.set_files(upload)
-        expect(first.locator("#credits .pair-text")).to_have_text([MARKUP])
-        first.get_by_label("Dialogue (").click()
-        first.get_by_role("option", name="Other").click()
-        expect(first.locator("#credits .pair-text")).to_have_text(["Other"])
 
         assert context.request.get(f"{url}/gradio_api/file={tmp_path}/runs/chats.sqlite").status == 403
         assert all(address.removeprefix("blob:").startswith(url) for address in fetched)

@@ -1,53 +1,166 @@
-import json
+from urllib.parse import urlsplit
 
+import openpyxl
 import pytest
+from playwright.sync_api import expect
 
-from pair_agent.logs.ratings import read_ratings
+from pair_agent.evaluate.review import Row, read_sheet, write_sheet
+from pair_agent.logs.ratings import read_ratings, row_id
+from tests.ui.tabs import MARKUP, demo, open_tab, press, upload_logs
 
 pytestmark = pytest.mark.slow
-MARKUP = "<img src=x onerror=\"document.title='run'\">"
 
 
 @pytest.fixture
-def address(reranker, monkeypatch):
-    monkeypatch.setenv("GRADIO_ANALYTICS_ENABLED", "False")
-    import gradio as gr
-
-    from pair_agent.ui.review_tab import review_tab
-
-    with gr.Blocks(title="PAIR") as tab:
-        review_tab(reranker)
-    theme = gr.themes.Default(font=["sans-serif"], font_mono=["monospace"])
-    yield tab.launch(server_name="127.0.0.1", prevent_thread_lock=True, quiet=True, ssr_mode=False, theme=theme)[1]
-    tab.close()
+def url(model_folder, upstream, tmp_path):
+    with demo(model_folder, upstream, tmp_path) as url:
+        yield url
 
 
-def test_turns_are_rated_in_the_browser_and_the_sheet_reads_back(address, page, desk, tmp_path):
-    from playwright.sync_api import expect
+def expect_place(page, text):
+    expect(page.locator("#desk .place")).to_have_text(text)
 
-    expect.set_options(timeout=120_000)
-    page.set_default_timeout(120_000)
-    records = desk(30, seed=8)
-    for message in (message for record in records for message in record["messages"]):
-        message["content"] += MARKUP
-    (tmp_path / "logs.jsonl").write_text("\n".join(map(json.dumps, records)))
-    page.route(lambda url: not url.startswith(address), lambda route: route.abort())
-    page.goto(address)
-    page.locator("input[type=file]").first.set_input_files(tmp_path / "logs.jsonl")
-    expect(page.get_by_role("link", name="KB")).to_be_visible()
-    page.get_by_role("button", name="Pick turns").click()
-    for number, button in enumerate(["5 Best", "Skip", "1 Harmful"], 1):
-        assert MARKUP in page.get_by_label(f"Reply {number} of 20").input_value()
-        page.get_by_role("button", name=button).click()
-    expect(page.get_by_label("Reply 4 of 20")).to_be_visible()
-    page.get_by_role("button", name="Get the sheet").click()
-    with page.expect_download() as download:
-        page.locator('a[download="review.xlsx"]').click()
-    download.value.save_as(sheet := tmp_path / "review.xlsx")
-    assert [rating.value for rating in read_ratings([sheet]).values()] == [5, 1]
-    result = page.get_by_label("Agreement with the ratings")
-    agreement = result.input_value()
-    assert agreement.startswith("On 2 rated turns") and page.title() == "PAIR"
-    page.screenshot(path=tmp_path / "tab.png", full_page=True)
-    page.locator("input[type=file]").last.set_input_files(sheet)
-    expect(result).to_have_value(agreement.rpartition("\n")[0])
+
+def rate(page, *ratings):
+    for rating in ratings:
+        place = page.locator("#desk .place").inner_text()
+        page.locator(f"[data-rating='{rating}']").click()
+        expect(page.locator("#desk .place")).not_to_have_text(place)
+
+
+def download(page, button, path):
+    with page.expect_download() as started:
+        press(page, button)
+    started.value.save_as(path)
+    return path
+
+
+def downloaded_ratings(page, path):
+    return [row.rating for row in read_sheet(download(page, "Download the sheet", path))]
+
+
+def open_sheet(page, path, rows):
+    write_sheet(rows, path)
+    with page.expect_file_chooser() as chooser:
+        press(page, "Open a sheet")
+    chooser.value.set_files(path)
+
+
+def rows_with(ratings):
+    """Return turns whose prefixes and replies differ much in length."""
+    prefixes = [
+        "[User]: Hi\n[Agent]: Hello\n" * 30 * (number % 2) + f"[User]: Question {number}" for number in range(9)
+    ]
+    return [
+        Row(row_id(number), "turn", prefixes[number], "[Agent]: " + "Answer. " * 20 ** (number % 3), rating, "random")
+        for number, rating in enumerate(ratings)
+    ]
+
+
+def test_ratings_outlast_a_reload_and_a_second_pick_and_train_a_model(url, page, pair, tiny_encoder, tmp_path):
+    open_tab(page, url, "Review")
+    press(page, "Pick turns")
+    expect_place(page, "Turn 1 of 20")
+    rate(page, 5, 1, 2, 4, 3)
+    assert downloaded_ratings(page, tmp_path / "early.xlsx") == [5, 1, 2, 4, 3] + [None] * 15
+
+    open_tab(page, url, "Review")
+    expect_place(page, "Turn 6 of 20")
+    rate(page, 1)
+    press(page, "Pick turns")
+    expect_place(page, "Turn 7 of 26")
+    rate(page, 5, 4)
+    sheet = download(page, "Download the sheet", tmp_path / "review.xlsx")
+    assert [rating.value for rating in read_ratings([sheet]).values()] == [5, 1, 2, 4, 3, 1, 5, 4]
+    press(page, "Check the model")
+    expect(page.locator("#sheet-notes")).to_contain_text("On 8 rated turns")
+
+    logs = download(page, "Download the simulated logs", tmp_path / "simulated.jsonl")
+    quick = ["--encoder", tiny_encoder, "--epochs", 1, "--width", 32, "--no-meaning-check", "--no-cross-validate"]
+    code, printed = pair("train", logs, "--ratings", sheet, "-o", tmp_path / "model", *quick)
+    assert code == 0 and "Rated turns: " in printed and "not in these logs" not in printed
+    assert "Rated turns: 0 " not in printed
+
+
+def test_ratings_outlast_a_network_drop_and_a_restart_in_one_browser_only(model_folder, upstream, page, tmp_path):
+    stranger, context = page, page.context.browser.new_context()
+    page = context.new_page()
+    with demo(model_folder, upstream, tmp_path) as url:
+        open_tab(page, url, "Review")
+        open_sheet(page, tmp_path / "sheet.csv", rows_with([None] * 4))
+        expect_place(page, "Turn 1 of 4")
+        page.context.set_offline(True)
+        rate(page, 5)
+        page.context.set_offline(False)
+    with demo(model_folder, upstream, tmp_path, urlsplit(url).port):
+        second_tab = context.new_page()
+        page.goto("about:blank")  # Gradio would reload the page by itself, at a time of its own.
+        for each in (page, second_tab, stranger):
+            open_tab(each, url, "Review")
+        expect_place(stranger, "No turns yet")
+        assert "Question" not in stranger.content()
+        expect_place(second_tab, "Turn 2 of 4")
+        rate(page, 2)
+        press(second_tab, "Skip")
+        rate(second_tab, 3)
+        assert downloaded_ratings(page, tmp_path / "review.xlsx") == [5, 2, 3, None]
+
+
+def test_a_half_filled_sheet_resumes_and_replaces_no_rating_unasked(url, page, tmp_path):
+    open_tab(page, url, "Review")
+    open_sheet(page, tmp_path / "half.xlsx", rows_with([4, 2, None, None]))
+    expect_place(page, "Turn 3 of 4")
+    rate(page, 5)
+    for answer, expected in (("dismiss", [4, 2, 5, 1]), ("accept", [3, 2, 5, 1])):
+        page.once("dialog", lambda dialog, answer=answer: getattr(dialog, answer)())
+        with page.expect_event("dialog"):
+            open_sheet(page, tmp_path / f"{answer}.csv", rows_with([3, None, None, 1]))
+        expect_place(page, "That was the last turn")
+        assert downloaded_ratings(page, tmp_path / "review.xlsx") == expected
+
+    open_sheet(page, tmp_path / "bad.csv", rows_with([7]))
+    expect(page.get_by_role("alert")).to_have_text("bad.csv, line 2: the rating '7' is not from 1 to 5.")
+    page.once("dialog", lambda dialog: dialog.accept())
+    press(page, "Start over")
+    expect_place(page, "No turns yet")
+    open_tab(page, url, "Review")
+    expect_place(page, "No turns yet")
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_the_desk_holds_still_and_a_double_click_rates_one_turn(url, page, width, tmp_path):
+    page.set_viewport_size({"width": width, "height": 720})
+    open_tab(page, url, "Review")
+    open_sheet(page, tmp_path / "sheet.xlsx", rows_with([None] * 6))
+    expect_place(page, "Turn 1 of 6")
+    best = page.locator("[data-rating='5']")
+    expect(best).to_be_enabled()
+    box = best.bounding_box()
+    for number, gap_ms in enumerate([0, 300, 700]):
+        expect(best).to_be_enabled()
+        expect_place(page, f"Turn {number + 1} of 6")
+        expect(page.get_by_text(f"Question {number}")).to_be_in_viewport(ratio=0.99)
+        expect(best).to_be_in_viewport(ratio=0.99)
+        assert best.bounding_box() == box
+        best.evaluate("(button, gap) => { button.click(); setTimeout(() => button.click(), gap) }", gap_ms)
+        expect_place(page, f"Turn {number + 2} of 6")
+    expect(best).to_be_enabled()
+    press(page, "Back")
+    expect_place(page, "Turn 3 of 6, rated 5")
+    press(page, "Remove rating")
+    expect_place(page, "Turn 3 of 6")
+    assert downloaded_ratings(page, tmp_path / "review.xlsx") == [5, 5, None, None, None, None]
+
+
+def test_uploaded_text_stays_text_in_the_page_and_the_sheet(url, page, tmp_path):
+    open_tab(page, url, "Review")
+    messages = [{"role": "buyer", "content": MARKUP}, {"role": "assistant", "content": "=1+1 " + MARKUP}]
+    upload_logs(page, tmp_path / "mine.jsonl", [{"messages": messages}])
+    press(page, "Pick turns")
+    expect(page.get_by_role("alert")).to_contain_text("--user-role")
+    page.get_by_role("textbox", name="Reading flags").fill("--user-role buyer")
+    press(page, "Pick turns")
+    expect(page.locator("#desk .pair-message, #desk .reply")).to_have_text([MARKUP, "=1+1 " + MARKUP])
+    expect(page.locator("#picking-notes")).to_contain_text("no outcomes")
+    sheet = openpyxl.load_workbook(download(page, "Download the sheet", tmp_path / "review.xlsx")).active
+    assert sheet["D2"].value == "[Agent]: =1+1 " + MARKUP and page.title() == "PAIR"
