@@ -4,30 +4,18 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from pair_agent.errors import PairError
+from pair_agent.errors import PairError as PairError
 
 if TYPE_CHECKING:
-    from pair_agent.agent.agent import Agent
-    from pair_agent.agent.local import LocalGenerator
-    from pair_agent.agent.remote import OpenAIGenerator
-    from pair_agent.logs.load import load_logs
-    from pair_agent.rerank.reranker import Reranker
-    from pair_agent.reward.config import BuildConfig, TrainConfig
-    from pair_agent.reward.train import train
-    from pair_agent.reward.triples import build_triples
-
-__all__ = [
-    "Agent",
-    "BuildConfig",
-    "LocalGenerator",
-    "OpenAIGenerator",
-    "PairError",
-    "Reranker",
-    "TrainConfig",
-    "build_triples",
-    "load_logs",
-    "train",
-]
+    from pair_agent.agent.agent import Agent as Agent
+    from pair_agent.agent.local import LocalGenerator as LocalGenerator
+    from pair_agent.agent.remote import OpenAIGenerator as OpenAIGenerator
+    from pair_agent.logs.load import load_logs as load_logs
+    from pair_agent.rerank.reranker import Reranker as Reranker
+    from pair_agent.reward.config import BuildConfig as BuildConfig
+    from pair_agent.reward.config import TrainConfig as TrainConfig
+    from pair_agent.reward.train import train as train
+    from pair_agent.reward.triples import build_triples as build_triples
 
 # These libraries call home unless told otherwise, and read the settings when they are imported.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -44,6 +32,7 @@ _HOMES = {
     "load_logs": "logs.load",
     "train": "reward.train",
 }
+__all__ = ["PairError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

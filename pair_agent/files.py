@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import platformdirs
+from filelock import FileLock, Timeout
 
 from pair_agent.errors import DiskFullError, PairError
 
@@ -70,6 +71,17 @@ def atomic(path: Path, drafts: Path | None = None, shown_as: Path | None = None)
                 draft.replace(path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def acquire_lock(lock: Path, output: Path) -> AbstractContextManager[Any]:
+    """Keep other jobs from writing `output` until the returned context ends. The caller removes the file `lock`."""
+    try:
+        lock.parent.mkdir(parents=True, exist_ok=True)
+        return FileLock(lock).acquire(blocking=False)
+    except Timeout:
+        raise PairError(f"Another run is writing {output}.") from None
+    except OSError as error:
+        raise PairError(f"Cannot write {output}: {error.strerror}.") from None
 
 
 def check_replaceable(path: Path, kind: str, is_own: Callable[[Path], bool], overwrite: bool | None) -> None:

@@ -21,11 +21,10 @@ import numpy as np
 import orjson
 import safetensors.torch
 import torch
-from filelock import FileLock, Timeout
 
 from pair_agent.config import Config, flag
 from pair_agent.errors import PairError
-from pair_agent.files import atomic, writing
+from pair_agent.files import acquire_lock, atomic, writing
 
 SETTINGS, METRICS, SUMMARY = "settings.yaml", "metrics.jsonl", "summary.json"
 TRACKERS, UNFINISHED = "trackers", ".unfinished"
@@ -93,13 +92,7 @@ class OutputFolder:
             self.check_free(overwrite=False)
         existed = self.path.exists()
         unfinished = self.path / UNFINISHED
-        try:
-            unfinished.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(unfinished / "lock").acquire(blocking=False)
-        except Timeout:
-            raise PairError(f"Another run is writing into {self.path}.") from None
-        except OSError as error:
-            raise PairError(f"Cannot write {self.path}: {error.strerror}.") from None
+        lock = acquire_lock(unfinished / "lock", self.path)
         try:
             with lock:
                 for staged in list(unfinished.glob(f"*/{_STAGED}")):

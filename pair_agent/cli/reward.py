@@ -10,6 +10,8 @@ from pair_agent.cli.options import LOG_SETTINGS, Overwrite, Sources, with_config
 from pair_agent.files import all_records, check_replaceable
 from pair_agent.reward.config import BuildConfig, TrainConfig
 
+PIPE = Path("-")
+
 
 @with_config("expert", "estimator", "encoder", "seed", *LOG_SETTINGS)
 def build(
@@ -55,14 +57,10 @@ def train(
 def rerank(
     model: Annotated[str, typer.Argument(help="A folder that `pair train` wrote, or its name on the Hub.")],
     rows: Annotated[str, typer.Argument(help='JSON Lines with "messages" and "candidates", or - for standard input.')],
-    output: Annotated[Path, typer.Option("--output", "-o", help="A JSON Lines file, or - for standard output.")] = Path(
-        "-"
-    ),
+    output: Annotated[Path, typer.Option("--output", "-o", help="A JSON Lines file, or - for standard output.")] = PIPE,
     details: Annotated[bool, typer.Option("--details", help="Add each advantage, fit and uncertainty.")] = False,
     resume: Annotated[bool, typer.Option(help="Use the scores of an interrupted job with the same output.")] = True,
-    device: Annotated[
-        str | None, typer.Option(help="Such as cpu or cuda:1. By default a GPU, if there is one.")
-    ] = None,
+    device: Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. By default a GPU, if any.")] = None,
     overwrite: Overwrite = False,
 ) -> None:
     from pair_agent.processes import Processes

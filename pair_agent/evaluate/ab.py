@@ -1,6 +1,5 @@
 """`pair ab`: two agents on an environment, or the two arms of what `pair serve` recorded."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -98,7 +97,7 @@ def _recorded(store: Path, config: AbConfig) -> Comparison:
     labelled = [Arm("A, held out", arms["held_out"]), Arm("B, reranked", arms["reranked"])]
     result = _concluded(labelled, False, _WITH_AND_WITHOUT, notes, config)
     known = result.arms[1].less_a.get("outcome_known")
-    if known and (known.low > 0 or known.high < 0):
+    if known and known.excludes_zero:
         result.notes.append("The two sides differ in how often an outcome was posted, which can bias their success.")
     return result
 
@@ -206,20 +205,17 @@ def _concluded(
     needed = still_needed(gain, sample, config.smallest_gain)
 
     def size(value: float, sign: str = "") -> str:
-        return (
-            f"{100 * value:{sign}.{0 if abs(value) >= 0.02 else 1}f} points"
-            if style.endswith("%")
-            else f"{value:{sign}.2f}"
-        )
+        decimals = 0 if abs(value) >= 0.02 else 1
+        return f"{100 * value:{sign}.{decimals}f} points" if style.endswith("%") else f"{value:{sign}.2f}"
 
     verdict = f"{labels[0]}, {b} succeed; {labels[1]}, {a}."
     if not np.isin(outcomes[np.isfinite(outcomes)], (0, 1)).all():
         verdict = f"{labels[0]}, the mean outcome is {b}; {labels[1]}, {a}."
     span = f"The true difference is probably between {size(gain.low, '+')} and {size(gain.high, '+')}."
-    if math.isnan(gain.low):
+    if not gain.has_interval:
         verdict = "Too early to tell."
         conclusion = f"Each side needs at least {FEWEST_CLUSTERS} conversations with an outcome."
-    elif gain.low > 0 or gain.high < 0:
+    elif gain.excludes_zero:
         conclusion = f"That is a {'gain' if gain.low > 0 else 'loss'}, and more than luck would explain. {span}"
     elif needed:
         wanted = size(max(abs(gain.value), config.smallest_gain))

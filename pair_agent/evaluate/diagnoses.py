@@ -97,14 +97,13 @@ def diagnose(scored: ScoredTurns, seen: ScoredTurns | None, figures: Figures, mo
 
 
 def _collapsed(scored: ScoredTurns) -> Diagnosis:
+    title, remedy = "All replies score alike", "Check with `pair inspect` that the replies' text is read."
     spread = float(np.median(scored.pair.score.std(1)))
-    return Diagnosis(
-        "All replies score alike",
-        spread < _LEAST_SPREAD,
+    evidence = (
         f"Ten different replies to one conversation typically score {spread:.2g} apart, and under {_LEAST_SPREAD} is "
-        "too little to choose by.",
-        "Check with `pair inspect` that the replies' text is read.",
+        "too little to choose by."
     )
+    return Diagnosis(title, spread < _LEAST_SPREAD, evidence, remedy)
 
 
 def _no_advantage(scored: ScoredTurns, model: PairModel) -> Diagnosis:
@@ -139,7 +138,7 @@ def _bias(scored: ScoredTurns, trait: Floats, title: str, name: str, remedy: str
     rows = ~sample.closing[scored.actions]
     actions = scored.actions[rows]
     follows = spearman(scored.pair.score[rows, 0], trait[actions], sample.clusters[actions])
-    if np.isnan(follows.low):
+    if not follows.has_interval:
         return Diagnosis(title, None, f"The replies are too few, or do not differ in {name}.", remedy)
     evidence = f"From 0 for not at all to 1 for perfectly, scores follow a reply's {name} at {follows.value:+.2f}."
     earned = 0.0
@@ -157,12 +156,12 @@ def _closing_leak(scored: ScoredTurns, figures: Figures) -> Diagnosis:
         "them from the logs and train again, or the model may learn to say them early."
     )
     rows = (np.isfinite(sample.targets) & sample.closing)[scored.actions]
-    leak = Estimate(np.nan)
+    leak = Estimate()
     if sample.has_outcomes:
         leak = beyond_prefix(scored, sample.blind_advantages_among(sample.closing)[scored.actions], rows)
-    if np.isnan(leak.low):
+    if not leak.has_interval:
         return Diagnosis(title, None, "There are too few closing turns with outcomes that differ.", remedy)
-    elsewhere = Estimate(figures.beyond_prefix.get("prefix_blind", Estimate(np.nan)).value)
+    elsewhere = Estimate(figures.beyond_prefix.get("prefix_blind", Estimate()).value)
     evidence = (
         f"From 0 for not at all to 1 for perfectly, the words of the agent's last turns tell the outcome at "
         f"{leak.value:.2f}, and those of its other turns at {elsewhere.text('.2f')}."
@@ -173,8 +172,8 @@ def _closing_leak(scored: ScoredTurns, figures: Figures) -> Diagnosis:
 def _miscalibration(figures: Figures) -> Diagnosis:
     title = "It misjudges how much replies matter"
     remedy = "Choices are not harmed, but --min-advantage is. Train on recent logs, in the units of these outcomes."
-    slope = figures.errors["pair"].calibration_slope if figures.errors else Estimate(np.nan)
-    if np.isnan(slope.low):
+    slope = figures.errors["pair"].calibration_slope if figures.errors else Estimate()
+    if not slope.has_interval:
         return Diagnosis(title, None, "It takes a model that learned from outcomes, and enough of them.", remedy)
     evidence = f"Outcomes move {slope.value:.2f} times as far as the model expects, where 1 is right."
     return Diagnosis(title, slope.high < 0.5 or slope.low > 2, evidence, remedy)

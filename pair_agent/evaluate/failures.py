@@ -14,7 +14,7 @@ from scipy.stats import rankdata
 from pair_agent.dialogue import ROLES, Message, ToolCall, answered_calls, failed_calls
 from pair_agent.evaluate.sample import Sample
 from pair_agent.evaluate.scoring import ScoredTurns
-from pair_agent.evaluate.stats import FEWEST_CLUSTERS, Estimate, bootstrap, mean, successes
+from pair_agent.evaluate.stats import FEWEST_CLUSTERS, Estimate, mean, successes
 from pair_agent.logs.corpus import Logs
 from pair_agent.reward.text import Floats, Index, Mask
 
@@ -164,26 +164,22 @@ def _stray_calls(sample: Sample, dialogues: Index) -> dict[int, float]:
     return {action: shares[tool] for action, tool in unshared if shares.get(tool, 0) >= _USUALLY_SHARED}
 
 
-def _tool_of(action: Message) -> str | None:
-    return action.tool_calls[0].name if action.tool_calls else None
-
-
 def _group_worst_actions(scored: ScoredTurns, credit: Floats) -> list[tuple[str, str | None, Index]]:
     """Return a title, any tool, and the actions of each group. Calls go by their tool, and replies by `_cluster`."""
     sample = scored.sample
     is_worst = (credit < _WORST_SHARE) & np.isfinite(sample.targets[scored.actions])
     by_type = defaultdict(list)
-    for row in np.argsort(credit, kind="stable"):
-        if is_worst[row]:
-            action = scored.actions[row]
-            by_type[_tool_of(sample.replies[action]), bool(credit[row] < 0)].append(action)
+    order = np.argsort(credit, kind="stable")
+    for row in order[is_worst[order]]:
+        calls = sample.replies[scored.actions[row]].tool_calls
+        by_type[calls[0].name if calls else None, bool(credit[row] < 0)].append(scored.actions[row])
     groups: list[tuple[str, str | None, Index]] = []
     clusters = _cluster(sample, np.array(by_type.pop((None, False), []), int))
     for actions in _merge_by_complaint(sample, clusters, scored.actions[credit >= _WORST_SHARE]):
         groups.append((_describe_replies(sample, actions), None, actions))
-    for (tool, strays), calls in by_type.items():
+    for (tool, strays), callers in by_type.items():
         title = f"Calls of {tool} that no successful run of the task made" if strays else f"Low-scoring calls of {tool}"
-        groups.append((title, tool, np.array(calls)))
+        groups.append((title, tool, np.array(callers)))
     return groups
 
 
@@ -275,11 +271,8 @@ def _normalised(vectors: Floats) -> Floats:
 def _measure(scored: ScoredTurns, actions: Index, title: str, tool: str | None, level: float = 0.95) -> Kind:
     sample, logs = scored.sample, scored.sample.logs
     dialogues, places = np.unique(sample.turns.dialogue_of[actions], return_index=True)
-    shortfall = Estimate(math.nan)
     known = actions[np.isfinite(sample.targets[actions])]
-    if sample.has_outcomes and len(known):
-        columns = [-sample.residuals[known], np.ones(len(known))]
-        shortfall = bootstrap(np.divide, columns, sample.clusters[known], level)
+    shortfall = mean(-sample.residuals[known], sample.clusters[known], level) if sample.has_outcomes else Estimate()
     return Kind(
         tool=tool,
         count=len(actions),
@@ -304,9 +297,7 @@ def _varied(sample: Sample, actions: Index) -> list[int]:
 
 
 def _example(sample: Sample, action: int) -> Example:
-    dialogue = int(sample.turns.dialogue_of[action])
-    messages = sample.logs[dialogue].messages
-    index = sample.turns.actions[action] - sample.turns.starts[dialogue]
+    messages, index = sample.turns.locate(action)
     after = messages[index + 1] if index + 1 < len(messages) else None
     before = [message for message in messages[:index] if message.role != "system"][-_CONTEXT_MESSAGES:]
     return Example(sample.describe(action), before, messages[index], after)
@@ -316,7 +307,7 @@ def _success(logs: Logs, dialogues: Index) -> Estimate:
     """Estimate the mean outcome. A pseudo-success and -failure widen the interval, so that none claims certainty."""
     known = dialogues[np.isfinite(logs.outcomes[dialogues])]
     if not len(known):
-        return Estimate(math.nan)
+        return Estimate()
     outcomes = logs.outcomes[known]
     names, clusters = np.unique(logs.clusters[known], return_inverse=True)
     if len(names) < FEWEST_CLUSTERS:

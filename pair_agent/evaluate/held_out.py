@@ -75,9 +75,8 @@ def load_logs_for(model: Path, sources: Any, config: SampleConfig, quiet: bool =
     if isinstance(sources, Logs):
         return sources
     trained_with = training_settings(model) if config.inherit else {}
-    lacks_outcome_file = trained_with.get("outcome_file") and not (
-        config.outcome_file or config.outcome_field or config.ratings
-    )
+    names_outcomes = config.outcome_file or config.outcome_field or config.ratings
+    lacks_outcome_file = trained_with.get("outcome_file") and not names_outcomes
     inherited = inherited_settings(model, config)
     flags = ", ".join(map(flag, inherited))
     if inherited and not quiet:

@@ -111,10 +111,8 @@ class Judge:
         """Ask for the answer's JSON Schema to be enforced, unless the server turns out to refuse that."""
         create = self.client.chat.completions.with_raw_response.create
         if self._takes_schema is not False:
-            schema: Any = {
-                "type": "json_schema",
-                "json_schema": {"name": "verdict", "schema": _Verdict.model_json_schema()},
-            }
+            verdict = {"name": "verdict", "schema": _Verdict.model_json_schema()}
+            schema: Any = {"type": "json_schema", "json_schema": verdict}
             try:
                 response = await create(model=self.config.llm, messages=messages, response_format=schema)
                 self._takes_schema = True

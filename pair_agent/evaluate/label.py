@@ -5,20 +5,19 @@ import codecs
 import math
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from pair_agent.dialogue import Dialogue, dialogue_key
 from pair_agent.errors import PairError
 from pair_agent.evaluate.config import LabelConfig
 from pair_agent.evaluate.judge import Judge
 from pair_agent.evaluate.stats import Estimate, mean, successes
-from pair_agent.files import check_replaceable, is_stream, lines_to, writing
+from pair_agent.files import acquire_lock, check_replaceable, is_stream, lines_to, writing
 from pair_agent.logs.corpus import Logs
 from pair_agent.logs.load import load_logs
 from pair_agent.logs.ratings import Label
@@ -41,7 +40,7 @@ class Labelling:
     """This counts the requests that got no answer, by cause."""
     stopped_by: Literal["budget", "failures"] | None = None
     compared: int = 0
-    agreement: Estimate = Estimate(math.nan)  # noqa: RUF009
+    agreement: Estimate = field(default_factory=Estimate)
     """This is how often the judge's outcome equals the real one, among the `compared` dialogues that have both."""
     agreement_by_guessing: float = math.nan
 
@@ -80,7 +79,9 @@ def label(sources: Any, output: str | Path, config: LabelConfig) -> Labelling:
     keys = [dialogue_key(dialogue) for dialogue in logs]
     result = Labelling(config.llm, len(logs))
 
-    with _locked(output):
+    lock = output.with_name(f".{output.name}.lock")
+    with ExitStack() as cleanup, acquire_lock(lock, output):
+        cleanup.callback(lock.unlink, missing_ok=True)
         labels = {} if config.overwrite else _earlier_labels(output, judge)
         # The keys are hashes, so this order is a random sample at any budget, and the same on every run.
         ordered = sorted({key: index for index, key in enumerate(keys)}.items())[: config.max_dialogues]
@@ -194,23 +195,6 @@ def _earlier_labels(path: Path, judge: Judge) -> dict[str, Label]:
         with lines_to(path) as file:  # so that the next label starts a line
             file.writelines(each.model_dump_json().encode() + b"\n" for each in labels)
     return {each.key: each for each in labels}
-
-
-@contextmanager
-def _locked(output: Path) -> Iterator[None]:
-    lock = output.with_name(f".{output.name}.lock")
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        held = FileLock(lock).acquire(blocking=False)
-    except Timeout:
-        raise PairError(f"Another run is writing {output}.") from None
-    except OSError as error:
-        raise PairError(f"Cannot write {output}: {error.strerror}.") from None
-    try:
-        with held:
-            yield
-    finally:
-        lock.unlink(missing_ok=True)
 
 
 def _compare_with_real_outcomes(judged: np.ndarray, logs: Logs, result: Labelling) -> None:

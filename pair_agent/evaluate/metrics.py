@@ -48,7 +48,7 @@ class Agreement:
     """This is how often the better rated of two replies scores higher. Each prefix counts once."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Figures:
     """Each dict is by scorer, and is empty where the logs have nothing to measure it on."""
 
@@ -73,47 +73,37 @@ class Figures:
 def measure(scored: ScoredTurns, shuffled: Scores, ratings: Floats, rated_scores: Floats) -> Figures:
     """Compute all the figures. `ratings`, for each action of the sample, meet PAIR's `rated_scores` of its turns."""
     sample, actions, is_open = scored.sample, scored.actions, scored.is_open
-    clusters = sample.clusters[actions]
-    scores = scores_by_scorer(scored, shuffled)
-
-    advantages = {
-        "pair": scored.pair.advantage[:, 0],
-        "shuffled_prefixes": shuffled.advantage[:, 0],
-        "prefix_blind": sample.blind_advantages_among(~sample.closing)[actions],
-        "reply_length": sample.log_lengths[actions] * sample.length_slope,
-    }
-    predictors = advantages | {"pair": scored.pair.predictor[:, 0], "shuffled_prefixes": shuffled.predictor[:, 0]}
-    advantages["prefix_only"] = np.zeros(len(actions))
-    correlations, errors, bins = {}, {}, []
-    if len(np.unique(sample.targets[actions[is_open]])) > 1:
-        errors = {name: _errors(scored, values) for name, values in advantages.items()}
-        bins = _calibration(scored)
-        if sample.has_outcomes:
-            correlations = {name: beyond_prefix(scored, values, is_open) for name, values in predictors.items()}
-
-    selections = {}
-    if len(scored.dialogues) > 1:
-        selections = {name: selection(values, clusters) for name, values in scores.items()}
-
-    keys, ratings = sample.keys[actions], ratings[actions]
+    clusters, keys, ratings = sample.clusters[actions], sample.keys[actions], ratings[actions]
     groups = rivals(sample.prefix_keys[actions], keys, ratings)
-    agreements = {}
-    if len(np.unique(ratings[np.isfinite(ratings)])) > 1:
-        logged = {name: values[:, 0] for name, values in scores.items()} | {"pair": rated_scores}
-        agreements = {name: agreement(values, ratings, groups, keys, clusters) for name, values in logged.items()}
-
-    return Figures(
+    figures = Figures(
         turns=len(actions),
         open_turns=int(is_open.sum()),
         open_clusters=len(np.unique(clusters[is_open])),
         rated_turns=int(np.isfinite(ratings).sum()),
         rivalled_prefixes=len(groups),
-        beyond_prefix=correlations,
-        errors=errors,
-        calibration=bins,
-        selection=selections,
-        agreement=agreements,
     )
+
+    if len(np.unique(sample.targets[actions[is_open]])) > 1:
+        advantages = {
+            "pair": scored.pair.advantage[:, 0],
+            "shuffled_prefixes": shuffled.advantage[:, 0],
+            "prefix_blind": sample.blind_advantages_among(~sample.closing)[actions],
+            "reply_length": sample.log_lengths[actions] * sample.length_slope,
+        }
+        predictors = advantages | {"pair": scored.pair.predictor[:, 0], "shuffled_prefixes": shuffled.predictor[:, 0]}
+        advantages["prefix_only"] = np.zeros(len(actions))
+        figures.errors = {name: _errors(scored, values) for name, values in advantages.items()}
+        figures.calibration = _calibration(scored)
+        if sample.has_outcomes:
+            figures.beyond_prefix = {name: beyond_prefix(scored, x, is_open) for name, x in predictors.items()}
+
+    scores = scores_by_scorer(scored, shuffled)
+    if len(scored.dialogues) > 1:
+        figures.selection = {name: selection(values, clusters) for name, values in scores.items()}
+    if len(np.unique(ratings[np.isfinite(ratings)])) > 1:
+        logged = {name: values[:, 0] for name, values in scores.items()} | {"pair": rated_scores}
+        figures.agreement = {name: agreement(x, ratings, groups, keys, clusters) for name, x in logged.items()}
+    return figures
 
 
 def scores_by_scorer(scored: ScoredTurns, shuffled: Scores) -> dict[str, Floats]:
@@ -136,7 +126,7 @@ def beyond_prefix(scored: ScoredTurns, predictions: Floats, rows: Mask) -> Estim
     sample, actions = scored.sample, scored.actions[rows]
     controls = _prefix_controls(scored)[rows]
     if len(controls) <= 2 * controls.shape[1]:
-        return Estimate(np.nan)
+        return Estimate()
     returns = centred(sample.targets[actions])
     both = np.column_stack([centred(predictions[rows]), returns])
     x, y = (both - controls @ np.linalg.lstsq(controls, both)[0]).T
@@ -204,7 +194,7 @@ def ratings_of(sample: Sample, sheets: dict[int, Rating]) -> Floats:
         if np.isfinite(ratings).any():
             return ratings
     outcomes = np.full(len(sample.keys), np.nan)
-    outcomes[turns.action_starts[1:] - 1] = sample.logs.outcomes
+    outcomes[turns.last_actions] = sample.logs.outcomes
     rivalled = np.concatenate([[], *rivals(sample.prefix_keys, sample.keys, outcomes)])
     return np.where(np.isin(np.arange(len(outcomes)), rivalled), outcomes, np.nan)
 

@@ -10,7 +10,7 @@ from scipy.special import ndtri
 
 from pair_agent.evaluate.diagnoses import Diagnosis, NearMissResult
 from pair_agent.evaluate.metrics import LEVEL, MARGIN, Figures
-from pair_agent.evaluate.stats import FEWEST_CLUSTERS, Estimate
+from pair_agent.evaluate.stats import FEWEST_CLUSTERS, Estimate, sample_factor
 from pair_agent.reward.io import Summary
 from pair_agent.reward.model import PairModel
 
@@ -35,7 +35,6 @@ _WEAKEST_SIGNAL, _USUAL_SIGNAL = 0.05, 0.1
 _MOSTLY = 0.75
 _ENOUGH_GROUPS = 30
 """With fewer new dialogues or groups, training's own test is the better guide, if it had more."""
-_Z_LEVEL, _Z_POWER = ndtri((1 + LEVEL) / 2), ndtri(0.8)
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ class Findings:
         return sum(shares) / len(shares) if shares else math.nan
 
 
-@dataclass(frozen=True)
+@dataclass
 class Decision:
     recommendation: Recommendation
     reason: str
@@ -112,11 +111,11 @@ def decide(findings: Findings, model: str) -> Decision:
         step = f"Run `{serve} --holdout 0.5 --record served.db`, post each outcome, and then run `pair ab served.db`."
         return Decision("test", reason, problems, step)
 
-    if gain:
-        flaw = (
-            f"prefers some kinds of flawed reply ({'; '.join(misled)})" if misled else "misses too many planted flaws"
-        )
-        gain_text += f" But it {flaw}, and choosing among samples would bring those out."
+    risk = "and choosing among samples would bring those out"
+    if gain and misled:
+        gain_text += f" But it prefers some kinds of flawed reply ({'; '.join(misled)}), {risk}."
+    elif gain:
+        gain_text += f" But it misses too many planted flaws, {risk}."
     elif not figures.has_signal:
         gain_text = f"PAIR can tell good replies from misplaced ones, but that is no reason to ship it. {gain_text}"
     step = f"Run `{serve} --shadow --record served.db`, and read what it would change with `pair audit served.db`."
@@ -188,7 +187,7 @@ def _gain(findings: Findings) -> tuple[bool, str]:
         return False, "Triples hold no outcomes, so nothing shows that its choices help."
     if not figures.beyond_prefix:
         return False, "The conversations have no outcomes that differ, so nothing shows that its choices help."
-    if math.isnan(figures.beyond_prefix["pair"].low):
+    if not figures.beyond_prefix["pair"].has_interval:
         return False, "There is too little data that it never saw to tell whether its choices help."
     return False, "The replies that it prefers were not followed by clearly better outcomes."
 
@@ -199,12 +198,11 @@ def _best_rival(by_scorer: Mapping[str, Estimate]) -> tuple[str, float]:
 
 
 def _problems(findings: Findings) -> list[str]:
-    problems = []
-    for each in sorted(findings.near_misses.values(), key=lambda each: each.caught.value):
-        if each.caught.value < _WEAK_KIND:
-            problems.append(
-                f"It catches this planted flaw only {each.caught.value:.0%} of the time: {each.title.lower()}."
-            )
+    problems = [
+        f"It catches this planted flaw only {each.caught.value:.0%} of the time: {each.title.lower()}."
+        for each in sorted(findings.near_misses.values(), key=lambda each: each.caught.value)
+        if each.caught.value < _WEAK_KIND
+    ]
     signals = findings.figures.beyond_prefix
     if findings.figures.has_signal and signals["prefix_blind"].value > _MOSTLY * signals["pair"].value:
         problems.append(
@@ -219,16 +217,14 @@ def _more_logs(findings: Findings) -> int | None:
     figures = findings.figures
     if findings.has_signal or findings.from_triples:
         return None
-    signal = figures.beyond_prefix.get("pair", Estimate(math.nan))
-    if math.isnan(signal.low):
-        turns = ((_Z_LEVEL + _Z_POWER) / (_USUAL_SIGNAL - MARGIN)) ** 2
+    signal = figures.beyond_prefix.get("pair", Estimate())
+    if not signal.has_interval:
+        turns = ((ndtri((1 + LEVEL) / 2) + ndtri(0.8)) / (_USUAL_SIGNAL - MARGIN)) ** 2
         needed = turns * findings.dialogues / (figures.open_turns or figures.turns)
         if figures.open_clusters:
             needed = max(needed, findings.dialogues * 2 * FEWEST_CLUSTERS / figures.open_clusters)
     else:
-        standard_error = (signal.high - signal.low) / (2 * _Z_LEVEL)
-        effect = max(signal.value, _WEAKEST_SIGNAL) - MARGIN
-        needed = findings.dialogues * ((_Z_LEVEL + _Z_POWER) * standard_error / effect) ** 2
+        needed = findings.dialogues * sample_factor(signal, max(signal.value, _WEAKEST_SIGNAL) - MARGIN, LEVEL)
     more = needed - (findings.dialogues if figures.beyond_prefix else 0)
     if more <= 0 or signal.high < _WEAKEST_SIGNAL:
         return None

@@ -11,17 +11,16 @@ import numpy as np
 from pair_agent.errors import PairError
 from pair_agent.evaluate.config import EvalConfig
 from pair_agent.evaluate.diagnoses import Diagnosis, NearMissResult, check_near_misses, diagnose
-from pair_agent.evaluate.examples import Examples, ShownDialogue, choose_dialogues, choose_examples
 from pair_agent.evaluate.failures import Failures, Slice, break_down, credit_of, find_failures
 from pair_agent.evaluate.held_out import HeldOut, load_logs_for
 from pair_agent.evaluate.metrics import Figures, measure, ratings_of
-from pair_agent.evaluate.recommendation import HEADLINES, Decision, Findings, Recommendation, decide, describe_score
+from pair_agent.evaluate.recommendation import HEADLINES, Decision, Findings, decide, describe_score
 from pair_agent.evaluate.sample import Sample
-from pair_agent.evaluate.scoring import full_scores, score_turns
+from pair_agent.evaluate.scoring import ScoredTurns, full_scores, score_turns
 from pair_agent.evaluate.stats import outcome_style
 from pair_agent.files import is_stream
 from pair_agent.logs.corpus import Logs
-from pair_agent.logs.ratings import ModelRating, Rating, Ratings, read_ratings, with_judged_outcomes
+from pair_agent.logs.ratings import ModelRating, Ratings, read_ratings, with_judged_outcomes
 from pair_agent.logs.values import printable
 from pair_agent.progress import say
 from pair_agent.rerank.reranker import Reranker
@@ -72,16 +71,11 @@ class ModelLabels:
         )
 
 
-@dataclass
-class Report:
-    """The fields are those of report.json. The ones that begin with an underscore are for the page alone."""
+@dataclass(kw_only=True)
+class Report(Decision):
+    """The fields are those of report.json. One that begins with an underscore is for the page alone."""
 
-    recommendation: Recommendation
     verdict: str
-    reason: str
-    problems: list[str]
-    next_step: str
-    more_logs: int | None
     outcome_signal: bool
     score_parts: str
     dialogues: Counts
@@ -89,20 +83,15 @@ class Report:
     figures: Figures
     near_misses: dict[str, NearMissResult]
     diagnoses: dict[str, Diagnosis]
-    _decision: Decision
     _outcome_style: str
-    _examples: Examples | None
     failures: Failures | None = None
     by: dict[str, list[Slice]] = field(default_factory=dict)
-    _dialogues: list[ShownDialogue] = field(default_factory=list)
 
     def describe_decision(self) -> str:
-        basis = [
-            self.dialogues.describe(),
-            self.score_parts,
-            *([self.model_labels.describe()] if self.model_labels else []),
-        ]
-        return "\n".join([*map(printable, basis), self._decision.describe()])
+        basis = [self.dialogues.describe(), self.score_parts]
+        if self.model_labels:
+            basis.append(self.model_labels.describe())
+        return "\n".join([*map(printable, basis), super().describe()])
 
     def describe(self) -> str:
         lines, style = [self.describe_decision()], self._outcome_style
@@ -115,9 +104,8 @@ class Report:
                 lines.append(f"- {printable(kind._title)}: {kind.count:,} times{success}")
         for name, slices in self.by.items():
             lines += ["", f"By {name}:"]
-            lines += [
-                f"- {printable(each.value)}: {each.dialogues:,}, {word} {each.success.text(style)}" for each in slices
-            ]
+            for each in slices:
+                lines.append(f"- {printable(each.value)}: {each.dialogues:,}, {word} {each.success.text(style)}")
         return "\n".join(lines)
 
 
@@ -136,18 +124,19 @@ def evaluate(
     logs = with_judged_outcomes(load_logs_for(reranker.folder, sources, config), ratings)
     by = {name: break_down(logs, _field_values(name, logs, reranker, sources, config)) for name in config.by}
 
-    report, sample = _judge_model(reranker, str(model), logs, ratings, config)
+    report, sample, judged = _judge_model(reranker, str(model), logs, ratings, config)
     report.by = by
     # What makes conversations fail is a fact about the logs, so those that the model trained on count too.
     everything = np.arange(min(len(sample.logs), config.max_dialogues))
     scored = score_turns(reranker, sample, everything, config.seed, width=1)
     credit = credit_of(scored)
     report.failures = find_failures(scored, credit)
-    report._dialogues = choose_dialogues(scored, credit)
     if output:
-        from pair_agent.evaluate.pages import write_page  # matplotlib takes a second that `pair train` need not spend
+        from pair_agent.evaluate import pages  # matplotlib takes a second that `pair train` need not spend
 
-        write_page(OutputFolder(output, REPORT), report, config, model=Path(model).name)
+        shown = {"model": Path(model).name, "judged": judged, "dialogues": pages.choose_dialogues(scored, credit)}
+        mistakes = pages.choose_mistakes(judged) if judged else {}
+        pages.write_page(OutputFolder(output, REPORT), report, config, mistakes=mistakes, **shown)
     return report
 
 
@@ -156,17 +145,17 @@ def short_report(model: str | Path, logs: Logs, config: TrainConfig) -> str:
     settings = EvalConfig(cache_dir=config.cache_dir, seed=config.seed, ratings=config.ratings, device=config.device)
     ratings = read_ratings(config.ratings)
     logs = with_judged_outcomes(logs, ratings)
-    report, _ = _judge_model(Reranker.load(model, config.device), str(model), logs, ratings, settings)
+    report, *_ = _judge_model(Reranker.load(model, config.device), str(model), logs, ratings, settings)
     return report.describe_decision()
 
 
 def _judge_model(
     reranker: Reranker, name: str, logs: Logs, ratings: Ratings, config: EvalConfig
-) -> tuple[Report, Sample]:
+) -> tuple[Report, Sample, ScoredTurns | None]:
     """Measure the model on the dialogues that are new to it, and decide."""
     held = HeldOut.of(logs, reranker.folder, config)
     sample = Sample.draw(logs, held.new, reranker, config)
-    figures, examples, labels = Figures(), None, None
+    figures, scored = Figures(), None
     near_misses: dict[str, NearMissResult] = {}
     diagnoses: dict[str, Diagnosis] = {}
     if held.new.any():
@@ -180,9 +169,6 @@ def _judge_model(
         trained_on = np.flatnonzero(held.trained_on[sample.log_indices])[:_TRAINED_ON_DIALOGUES]
         seen = score_turns(reranker, sample, trained_on, config.seed) if len(trained_on) > 1 else None
         diagnoses = diagnose(scored, seen, figures, reranker.model)
-        examples = choose_examples(scored)
-    if judges := ratings.judges:
-        labels = _count_model_labels(judges, sample, ratings)
 
     new, *left_out = (int(mask.sum()) for mask in (held.new, held.trained_on, held.related, held.unrecorded))
     counts = Counts(len(logs), new, len(sample.chosen), *left_out)
@@ -196,23 +182,20 @@ def _judge_model(
         outcome_signal=findings.has_signal,
         score_parts=describe_score(reranker.model),
         dialogues=counts,
-        model_labels=labels,
+        model_labels=_count_model_labels(sample, ratings) if ratings.labels else None,
         figures=figures,
         near_misses=near_misses,
         diagnoses=diagnoses,
-        _decision=decision,
         _outcome_style=outcome_style(logs.outcomes),
-        _examples=examples,
     )
-    return report, sample
+    return report, sample, scored
 
 
-def _count_model_labels(judges: list[str], sample: Sample, ratings: dict[int, Rating]) -> ModelLabels:
+def _count_model_labels(sample: Sample, ratings: Ratings) -> ModelLabels:
     logs = sample.logs
     outcomes = sum(each.outcome is None and np.isfinite(used) for each, used in zip(logs, logs.outcomes, strict=True))
-    return ModelLabels(
-        judges, int(outcomes), sum(isinstance(ratings.get(key), ModelRating) for key in sample.keys.tolist())
-    )
+    rated = sum(isinstance(ratings.get(key), ModelRating) for key in sample.keys.tolist())
+    return ModelLabels(ratings.judges, int(outcomes), rated)
 
 
 def _is_pipe(source: Any) -> bool:
@@ -224,8 +207,7 @@ def _field_values(name: str, logs: Logs, reranker: Reranker, sources: Any, confi
     try:
         again = load_logs_for(reranker.folder, sources, config.model_copy(update={"group_field": name}), quiet=True)
     except PairError as error:
-        raise PairError(
-            f"Cannot break outcomes down by {name}. " + str(error).replace("--group-field", "--by")
-        ) from None
+        cause = str(error).replace("--group-field", "--by")
+        raise PairError(f"Cannot break outcomes down by {name}. {cause}") from None
     values = {(each.id, digest): each.group for each, digest in zip(again, again.digests.tolist(), strict=True)}
     return [values.get(key) for key in zip(logs.ids, logs.digests.tolist(), strict=True)]

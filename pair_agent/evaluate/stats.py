@@ -24,21 +24,28 @@ _RESAMPLES = 2000
 _MOST_CLUSTERS = 2500
 """More are pooled. Pools are as independent as their clusters, so the interval is the same."""
 SUCCESS = "success"
-_Z_LEVEL, _Z_POWER = ndtri(0.975), ndtri(0.8)
 
 
 @dataclass(frozen=True)
 class Estimate:
     """This is a value with its interval. NaN is unknown, and is null in JSON."""
 
-    value: float
+    value: float = math.nan
     low: float = math.nan
     high: float = math.nan
+
+    @property
+    def has_interval(self) -> bool:
+        return not math.isnan(self.low)
+
+    @property
+    def excludes_zero(self) -> bool:
+        return self.low > 0 or self.high < 0
 
     def text(self, style: str = ".3f") -> str:
         if math.isnan(self.value):
             return "n/a"
-        interval = "" if math.isnan(self.low) else f" ({self.low:{style}} to {self.high:{style}})"
+        interval = f" ({self.low:{style}} to {self.high:{style}})" if self.has_interval else ""
         return f"{self.value:{style}}{interval}"
 
 
@@ -60,8 +67,8 @@ def bootstrap(
     return Estimate(value, low, high)
 
 
-def mean(values: Floats, clusters: Clusters) -> Estimate:
-    return bootstrap(np.divide, [values, np.ones(len(values))], clusters)
+def mean(values: Floats, clusters: Clusters, level: float = 0.95) -> Estimate:
+    return bootstrap(np.divide, [values, np.ones(len(values))], clusters, level)
 
 
 def slope(x: Floats, y: Floats, clusters: Clusters) -> Estimate:
@@ -76,6 +83,13 @@ def correlation(x: Floats, y: Floats, clusters: Clusters) -> Estimate:
 
 def spearman(x: Floats, y: Floats, clusters: Clusters) -> Estimate:
     return correlation(rankdata(x), rankdata(y), clusters)
+
+
+def sample_factor(estimate: Estimate, effect: float, level: float = 0.95) -> float:
+    """Return how many times the sample of `estimate` finds this effect 80% of the time, by an interval at its level."""
+    z = ndtri((1 + level) / 2)
+    standard_error = (estimate.high - estimate.low) / (2 * z)
+    return ((z + ndtri(0.8)) * standard_error / effect) ** 2
 
 
 def successes(outcomes: Floats) -> Floats:
@@ -156,14 +170,10 @@ def still_needed(gain: Estimate, sample: int, smallest: float) -> int | None:
 
     It is 0 once the interval leaves out 0, and None if there is no interval to reckon from.
     """
-    if math.isnan(gain.low):
+    if not gain.has_interval:
         return None
-    if gain.low > 0 or gain.high < 0:
-        return 0
-    standard_error = (gain.high - gain.low) / (2 * _Z_LEVEL)
-    effect = max(abs(gain.value), smallest)
-    needed = math.ceil(sample * ((_Z_LEVEL + _Z_POWER) * standard_error / effect) ** 2)
-    return max(0, needed - sample)
+    needed = math.ceil(sample * sample_factor(gain, max(abs(gain.value), smallest)))
+    return 0 if gain.excludes_zero else max(0, needed - sample)
 
 
 def _weighted_columns(arm: Arm, measures: list[str], pass_mark: float, with_coverage: bool) -> dict[str, Floats]:

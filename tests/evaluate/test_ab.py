@@ -3,6 +3,7 @@ import random
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 import pytest
 
@@ -10,6 +11,8 @@ from pair_agent import PairError
 from pair_agent.dialogue import Message
 from pair_agent.evaluate.ab import ab_test
 from pair_agent.evaluate.config import AbConfig
+from pair_agent.evaluate.pages import curves
+from pair_agent.evaluate.stats import Estimate
 from pair_agent.logs.store import Store
 
 ENVIRONMENT = """
@@ -43,6 +46,12 @@ def test_best_of_5_beats_the_flawed_agent_and_the_prefix_blind_model(pair, model
     curve = result["success_by_n"]["PAIR"]
     assert [curve[n]["value"] for n in ("1", "5")] == [a, b] and a < curve["2"]["value"]
     assert "already holds" in pair("ab", model_folder, "-o", tmp_path)[1]
+
+
+def test_the_plot_has_a_curve_for_every_way_of_choosing():
+    names = ["PAIR", "Majority vote", "Likelihood", "Oracle", "Prefix-blind model"]
+    plot = unquote(curves({name: {1: Estimate(0.5, 0.4, 0.6), 2: Estimate(0.6, 0.5, 0.7)} for name in names}))
+    assert [name for name in names if name in plot] == names
 
 
 def test_equal_agents_meet_equal_users():
