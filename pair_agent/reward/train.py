@@ -123,11 +123,11 @@ def _train(logs: Any, given: TrainConfig, run: TrainingRun, processes: Processes
     vectors = encoder(novelty_texts.tokens) if config.tunes_encoder else torch.from_numpy(novelty_texts.vectors)
     model.novelty.fit(vectors, kept=updated.familiar_share(count_new(datasets, "train")) if updated else 0)
     validation = trainer.validate(schedule.validation, recompute=config.tunes_encoder)
-    judge = _judge(trainer, validation, datasets)
-    calibrate(model, validation, judge, datasets, earlier=None if config.replay else updated)
+    unbiased = _unbiased_results(trainer, validation, datasets)
+    calibrate(model, validation, unbiased, datasets, earlier=None if config.replay else updated)
 
     # 7. Save.
-    evidence = (judge.evidence() if judge else {}) | call_evidence
+    evidence = (unbiased.evidence() if unbiased else {}) | call_evidence
     description = _describe_logs(logs, ratings, config)
     summary = _summarise(trainer, validation, datasets, updated, description, evidence=evidence, run=run.name)
     run.publish(lambda folder: _save(folder, trainer, summary, schedule, all_logs, base, run))
@@ -226,7 +226,9 @@ def _build_model(
     return model, texts.take(rng.permutation(len(texts))[:novelty_texts])
 
 
-def _judge(trainer: Trainer, validation: Validation, datasets: Sequence[EncodedDataset]) -> Validation | None:
+def _unbiased_results(
+    trainer: Trainer, validation: Validation, datasets: Sequence[EncodedDataset]
+) -> Validation | None:
     """Return results on groups whose outcomes neither trained the network nor chose its epoch, if there are any."""
     if not trainer.config.cross_validate:
         return validation.half(chooses_epoch=False) if count_new(datasets, "validation") else None

@@ -265,25 +265,25 @@ def _chance_to_beat_nine(fit: Tensor, others: Tensor) -> Tensor:
 def calibrate(
     model: PairModel,
     validation: Validation,
-    judge: Validation | None,
+    unbiased: Validation | None,
     datasets: Sequence[EncodedDataset],
     earlier: WarmStart | None,
 ) -> None:
     """Set all the numbers of the score's formula, and then the quantiles of the score.
 
-    The advantage counts as far as it holds up in `judge`. The numbers of an `earlier` model are blended in.
+    The advantage counts as far as it holds up in the `unbiased` results. An `earlier` model's numbers are blended in.
     """
     # The meaning check is slow, so it reads only a sample of the logged actions.
     rows = np.flatnonzero((validation.actions >= 0) & validation.teaches_fit)
     rows = np.random.default_rng(0).permutation(rows)[:_QUANTILE_ACTIONS]
     places = map(datasets[0].turns.locate, validation.actions[rows])
     requests = [(messages[:index], [messages[index]]) for messages, index in places]
-    trust, offset = judge.trust if judge else 0, 0.0
+    trust, offset = unbiased.trust if unbiased else 0, 0.0
     soundness: Sequence[Floats | None] = [None] * len(rows)
     if model.meaning and requests:
         soundness = logits = model.meaning.logits(requests)
         advantage = trust * validation.advantage[rows]
-        of_outcomes = judge.evidence().get("outcome") if judge else None
+        of_outcomes = unbiased.evidence().get("outcome") if unbiased else None
         offset = soundness_offset(np.concatenate(logits)[advantage >= np.median(advantage)], of_outcomes)
 
     slope, intercept = fit_platt(validation.logged_fit, validation.other_fit)
@@ -292,7 +292,7 @@ def calibrate(
         fit_slope=slope,
         fit_intercept=intercept,
         typical_fit=slope * np.median(validation.logged_fit) + intercept,
-        fit_weight=judge.best_fit_weight() if judge and trust else 1,
+        fit_weight=unbiased.best_fit_weight() if unbiased and trust else 1,
         fit_bonus=0 if trust else _FIT_BONUS,
         trust=trust,
         advantage_mean=advantages.mean if trust else 0,

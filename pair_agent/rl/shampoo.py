@@ -1,7 +1,7 @@
 """AdamW, with the steps of large matrices whitened as in one-sided Shampoo (Gupta et al. 2018).
 
 The details that matter most, such as whether a date was given, are faint directions of the gradient. Whitening
-gives them steps as large as the topic's. `torch.optim.Muon` has the same aim, but trains a third slower on a CPU.
+gives them steps as large as the topic's. torch's Muon has the same aim, but is slower on a CPU.
 """
 
 from collections.abc import Iterable
