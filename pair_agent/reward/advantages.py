@@ -22,20 +22,12 @@ from pair_agent.logs.ratings import BEST, WORST, ModelRating, Ratings
 from pair_agent.progress import say
 from pair_agent.reward.config import BuildConfig
 from pair_agent.reward.data import EncodedLogs, Turns
-from pair_agent.reward.regression import (
-    LinearModel,
-    PrefixFeatures,
-    cross_fit,
-)
-from pair_agent.reward.text import (
-    SHAPE_BITS,
-    Floats,
-    Index,
-    hash_grams,
-)
+from pair_agent.reward.regression import LinearModel, PrefixFeatures, cross_fit
+from pair_agent.reward.text import SHAPE_BITS, Floats, Index, hash_grams
 from pair_agent.rl.ppo import gae
 from pair_agent.starter import REACTIONS
 
+Purpose = Literal["main", "expert", "replay"]
 SOURCES = ("outcome", "tool_error", "objection")
 """An advantage is the sum of what these say of an action."""
 _MOVING_AVERAGE_DIALOGUES = 100
@@ -45,8 +37,6 @@ _NEGLIGIBLE = 1e-12
 _DEVIATIONS_A_POINT = 0.75
 _HEAVIEST = 8
 """Ratings weigh as much in all as outcomes do, unless each would then outweigh this many unrated turns."""
-
-Purpose = Literal["main", "expert", "replay"]
 
 OBJECTION_THRESHOLD = 0.5
 _REPEATED_GRAMS, _REPEATED_SHARE = 9, 0.75
@@ -67,9 +57,10 @@ class Feedback(NamedTuple):
 
     @classmethod
     def of(cls, logs: Logs, config: BuildConfig) -> "Feedback":
-        rows = [np.stack([_tool_errors(each.messages), _objections(each.messages)])[:, each.actions] for each in logs]
-        labels = dict(zip(("tool_error", "objection"), np.concatenate(rows, axis=1), strict=True))
-        errors, objections = (int(np.nansum(values)) for values in labels.values())
+        detectors = {"tool_error": _tool_errors, "objection": _objections}
+        rows = [np.stack([mark(each.messages) for mark in detectors.values()])[:, each.actions] for each in logs]
+        labels = dict(zip(detectors, np.concatenate(rows, axis=1), strict=True))
+        errors, objections = int(np.nansum(labels["tool_error"])), int(np.nansum(labels["objection"]))
         if errors or objections:
             say(f"A tool's error followed {errors:,} turns, and a user's objection {objections:,}.")
         costs = {"tool_error": config.error_cost, "objection": config.objection_cost}

@@ -32,16 +32,7 @@ from pair_agent.reward.layers import (
 )
 from pair_agent.reward.meaning import MeaningCheck
 from pair_agent.reward.scoring import VETO_COST, Calibration, Details, Signals
-from pair_agent.reward.text import (
-    SHAPE_BITS,
-    Floats,
-    Index,
-    Text,
-    Tokens,
-    gather_segments,
-    offsets_of,
-    segment_ids,
-)
+from pair_agent.reward.text import SHAPE_BITS, Floats, Index, Text, Tokens, gather_segments, offsets_of, segment_ids
 
 MASKED_LOGIT = -1e4
 """A pair that does not count has this fit logit."""

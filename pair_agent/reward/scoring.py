@@ -58,7 +58,7 @@ def meaning_cost(soundness: Floats) -> Floats:
 
 
 class Calibration(BaseModel):
-    """These numbers are fitted on held-out dialogues by `Validation.calibrate`, and saved with the model."""
+    """These numbers are fitted on held-out dialogues by `validation.calibrate`, and saved with the model."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
