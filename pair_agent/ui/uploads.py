@@ -68,8 +68,9 @@ def _read(model: Path, files: tuple[str, ...], flags: str) -> Logs:
         try:
             logs = load_logs_for(model, sources, SampleConfig(**settings), quiet=True)
         except PairError as error:
+            settings["inherit"] = False
             try:
-                logs = load_logs_for(model, sources, SampleConfig(**settings | {"inherit": False}), quiet=True)
+                logs = load_logs_for(model, sources, SampleConfig(**settings), quiet=True)
             except PairError:
                 raise error from None
             logs.notes.append("The flags that the model was trained with do not suit these logs, and were not used.")
