@@ -245,7 +245,7 @@ def _checksum(path: Path) -> str:
     if path.suffix == ".json":  # git may change its line endings
         return xxh3_64(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxh3_64).hexdigest()
 
 
 def _check_plausible(weights: Weights) -> None:
