@@ -135,9 +135,11 @@ def _played(model: str | Path | None, config: AbConfig) -> Comparison:
     longest = config.n if config.llm else _LONGEST_CURVE
     powers_of_two = [2**power for power in range(longest.bit_length())]
     sizes = sorted({1, config.n, *(config.curve or powers_of_two)})
+    curve_arms = {name: [arm(name, agent_b, choose, n) for n in sizes] for name, choose in choosers.items()}
+    _fail_stalled(list(played.values()))
     curves = {}
-    for name, choose in choosers.items():
-        points = compare([arm(name, agent_b, choose, n) for n in sizes], paired=True)
+    for name, arms in curve_arms.items():
+        points = compare(arms, paired=True)
         curves[name] = {n: point.figures[SUCCESS] for n, point in zip(sizes, points, strict=True)}
     notes = ["This is a simulation. What holds here need not hold with real users."]
     if "PAIR" in curves:
@@ -188,8 +190,16 @@ def _play_arm(
             episodes = env.start(seeds[start : start + EPISODES_AT_ONCE])
             turn_counts = play_episodes(episodes, best_of_n, config.max_turns, env.step, advance)
             for episode, turns in zip(episodes, turn_counts, strict=True):
-                conversations.append(Conversation(episode.success, turns, episode.measures))
+                stalled = not (episode.done or episode.success)
+                conversations.append(Conversation(None if stalled else episode.success, turns, episode.measures))
     return conversations
+
+
+def _fail_stalled(arms: list[list[Conversation]]) -> None:
+    """Give episodes that were stopped without an outcome the worst of any arm, so that stalling never beats failing."""
+    worst = min(0.0, *(each.outcome or 0.0 for arm in arms for each in arm))
+    for arm in arms:
+        arm[:] = [each._replace(outcome=worst) if each.outcome is None else each for each in arm]
 
 
 def _concluded(

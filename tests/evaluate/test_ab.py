@@ -96,6 +96,13 @@ def test_two_language_models_are_compared_on_a_users_own_environment(upstream, t
         ab_test(None, config=AbConfig(baseline_agent="random", **settings))
 
 
+def test_an_agent_that_stalls_does_not_beat_one_that_fails(upstream, tmp_path):
+    (tmp_path / "polite.py").write_text(ENVIRONMENT.replace("self.success = True", "self.success = -1"))
+    settings = {"env": f"{tmp_path}/polite.py:Polite", "episodes": 2, "max_turns": 2}
+    result = ab_test(None, config=AbConfig(upstream=upstream[0], llm="wait", baseline_llm="please", **settings))
+    assert [arm.figures["success"].value for arm in result.arms] == [-1, -1]
+
+
 def test_arms_share_a_language_models_samples(upstream, model_folder):
     url, bodies = upstream
     ab_test(model_folder, config=AbConfig(upstream=url, llm="Goodbye.", episodes=4))
