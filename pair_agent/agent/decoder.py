@@ -18,6 +18,8 @@ from transformers import DynamicCache, DynamicLayer
 from pair_agent.errors import PairError
 
 _SPARE_TOKENS = 64
+_READ_ROWS = 16
+"""Prompts of like length are read this many at a time, so that little is spent on padding."""
 
 
 class Turn(NamedTuple):
@@ -45,6 +47,10 @@ class Transcript:
     @property
     def reply(self) -> list[int]:
         return self.ids[self.turns[-1].span]
+
+    @property
+    def unread(self) -> list[int]:
+        return self.ids[0 if self.past is None else len(self.past) :]
 
     def copy(self) -> "Transcript":
         return Transcript([*self.ids], [*self.turns])
@@ -112,20 +118,25 @@ def add_replies(
 @torch.no_grad()
 def read_ahead(model: Any, transcripts: Sequence[Transcript]) -> None:
     """Read transcripts into their `past`, for others that begin with them. It stays None if the model keeps none."""
-    unread = [each for each in transcripts if len(each.ids) > (0 if each.past is None else len(each.past))]
-    if unread and all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers):
-        ids, mask, cache = _batch(unread, model.device)
-        pasts = _pasts(_forward(model, ids, mask, cache)[1], mask, list(range(len(unread))))
-        for transcript, past in zip(unread, pasts, strict=True):
+    if any(type(layer) is not DynamicLayer for layer in DynamicCache(config=model.config).layers):
+        return
+    waiting = sorted((each for each in transcripts if each.unread), key=lambda each: len(each.unread))
+    for start in range(0, len(waiting), _READ_ROWS):
+        batch = waiting[start : start + _READ_ROWS]
+        ids, mask, cache = _batch(batch, model.device)
+        pasts = _pasts(_forward(model, ids, mask, cache)[1], mask, list(range(len(batch))))
+        for transcript, past in zip(batch, pasts, strict=True):
             transcript.past = past
 
 
 def _forward(model: Any, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
     """Read new tokens, and return the next token's logits and the cache. The `mask` covers the cached tokens too."""
     positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-    output = model(
-        input_ids=ids, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True, logits_to_keep=1
-    )
+    # The head gets a slice of the states. Unless that is contiguous, torch copies frozen weights once for each row.
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, given: given[0].contiguous()):
+        output = model(
+            input_ids=ids, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True, logits_to_keep=1
+        )
     return output.logits[:, -1].float(), output.cache
 
 
@@ -171,7 +182,7 @@ def _batch(transcripts: Sequence[Transcript], device: torch.device) -> tuple[Ten
         return padded([torch.ones(len(row), dtype=torch.long) for row in rows])
 
     known = [row.past for row in transcripts if row.past is not None and len(row.past)]
-    unread = [torch.tensor(row.ids[0 if row.past is None else len(row.past) :]) for row in transcripts]
+    unread = [torch.tensor(row.unread) for row in transcripts]
     if not known:
         return padded(unread), mask_of(unread), None
     pasts = [known[0][:0] if row.past is None else row.past for row in transcripts]

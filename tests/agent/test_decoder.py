@@ -37,3 +37,10 @@ def test_equal_samples_share_a_row_and_are_still_drawn_independently(model):
         equals = [each for each in samples if tuple(each.reply) == reply]
         chance = torch.tensor(equals[0].turns[-1].log_probs).sum().exp().item()
         assert len(equals) / 2000 == pytest.approx(chance, abs=0.03)
+
+
+def test_the_head_gets_contiguous_states_as_a_slice_would_have_its_weights_copied_for_each_row(model):
+    given = []
+    with model.get_output_embeddings().register_forward_hook(lambda _, inputs, __: given.append(inputs[0])):
+        sample(model, 2, 1)
+    assert [states.is_contiguous() for states in given] == [True, True]
