@@ -193,6 +193,8 @@ def id_key(keys: Any, flag: str | None, form: Form) -> str | None:
 
 def _first_filled(record: Record, keys: tuple[str, ...]) -> Any:
     """Return the first of these fields that could hold messages: `turns` may be a count, and `chat` an id."""
+    if type(record[keys[0]]) is list:
+        return record[keys[0]]
     values = [record[key] for key in keys if not is_blank(record[key])] or [None]
     value = next((v for v in values if isinstance(v, list | dict) or (isinstance(v, str) and ":" in v)), values[0])
     if is_blank(value):

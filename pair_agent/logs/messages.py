@@ -1,6 +1,6 @@
 """Messages in each vendor's form, read as the project's own types."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from itertools import groupby
 from operator import itemgetter
@@ -125,27 +125,14 @@ class MessageReader:
 
     def dialogue(self, raw: Any) -> list[Message]:
         """Read a list of messages, its JSON text, or a transcript."""
-        raw = _message_list(parse_cell(raw))
-        turns = Turns()
+        raw, turns = _message_list(parse_cell(raw)), Turns()
         if isinstance(raw, str):
             texts = split_turns(raw, self.roles, self.origin)
             turns.messages = [self.spoken(role, text) for label, text in texts if (role := self.roles.of(label))]
             labels = {label for label, _ in texts}
         elif isinstance(raw, list | tuple):
             check_dialogue(len(raw))
-            labels = set()
-            for position, item in enumerate(raw, 1):
-                try:
-                    # Nearly every message is plain speech, in a shape and with a label that have been read before.
-                    sides = type(item) is dict and self._plain_shapes.get(tuple(item))
-                    label, text = sides(item) if sides else (None, None)
-                    if type(label) is str and type(text) is str and (role := self.roles.speakers.get(label)):
-                        turns.messages.append(tuple.__new__(Message, (role, spoken_text(role, text), *PLAIN)))
-                    else:
-                        label = self._read(item, self._fields, turns)
-                    labels.add(label)
-                except PairError as error:
-                    raise type(error)(f"message {position}: {error}") from None
+            labels = self._read_all(raw, turns)
         else:
             raise PairError(f"expected a list of messages, found {shown(raw)}")
         messages = turns.messages
@@ -196,6 +183,27 @@ class MessageReader:
             raise PairError(f"the label {shown(nested[0])} must be one value, not {shown(values[nested[0]])}")
         labels = [(name, identifier(value).casefold()) for name, value in values.items() if not is_blank(value)]
         return message._replace(labels=(*message.labels, *labels))
+
+    def _read_all(self, items: Sequence[Any], turns: Turns) -> set[str]:
+        """Add raw messages to `turns`, and return their speakers' labels.
+
+        Nearly every message is plain speech, with keys and a label that have been seen before. Reading logs spends
+        half its time on those, so they take a short way.
+        """
+        labels, shapes, speakers, new = set(), self._plain_shapes, self.roles.speakers, tuple.__new__
+        for position, item in enumerate(items, 1):
+            try:
+                sides = type(item) is dict and shapes.get(tuple(item))
+                label, text = sides(item) if sides else (None, None)
+                if type(label) is str and type(text) is str and label in speakers:
+                    role = speakers[label]
+                    turns.messages.append(new(Message, (role, spoken_text(role, text)) + PLAIN))  # noqa: RUF005
+                else:
+                    label = self._read(item, self._fields, turns)
+            except PairError as error:
+                raise type(error)(f"message {position}: {error}") from None
+            labels.add(label)
+        return labels
 
     def _read(self, raw: Any, fields: tuple[str | None, ...], turns: Turns) -> str:
         """Add what one raw message holds to `turns`, and return its speaker's label."""

@@ -179,6 +179,7 @@ class Roles:
                     raise AmbiguousError(f"The role {shown(name)} is given to two of the --...-role flags")
         self._by_name = _USUAL | self._flagged
         self._by_label: dict[str, Role | None] = {}
+        self._last_labels: set[str] = set()
         self.speakers: dict[str, Role] = {}
         """The labels seen so far whose messages are speech, and so neither a call nor a result."""
 
@@ -208,8 +209,10 @@ class Roles:
         self._origin.roles[name.strip()] = role or "ignored"
         return role
 
-    def check_takeover(self, labels: Iterable[str]) -> None:
-        """Look for a person who took over, among the labels of one dialogue."""
+    def check_takeover(self, labels: set[str]) -> None:
+        """Look for a person who took over, among the labels of one dialogue. Most have the same as the last."""
+        if labels == self._last_labels:
+            return
         names = {fold(label) for label in labels}
         unflagged = names - self._flagged.keys()
         if "human" in unflagged and any(self._by_name.get(name) == "user" for name in names - {"human"}):
@@ -228,3 +231,4 @@ class Roles:
                 "Some dialogues have both a bot and an 'agent', and the turns of both are actions. "
                 "If 'agent' is a person who takes over, pass --staff-role agent."
             )
+        self._last_labels = labels

@@ -76,7 +76,7 @@ def pack(messages: Iterable[Message]) -> list[Sequence[Any]]:
 
 
 def unpack(rows: Iterable[Sequence[Any]]) -> tuple[Message, ...]:
-    return tuple([_new(Message, (*row, *PLAIN)) if len(row) == 2 else _unpack_in_full(*row) for row in rows])
+    return tuple([_new(Message, tuple(row) + PLAIN) if len(row) == 2 else _unpack_in_full(*row) for row in rows])
 
 
 def _unpack_in_full(role: Any, content: str, calls: list[list[str]], *rest: Any) -> Message:
