@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests' models are too small to gain from threads, so each core runs its own files.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo test test-slow
+.PHONY: install demo test test-slow test-lowest
 
 install: .venv/installed
 
@@ -23,3 +23,10 @@ test: install
 
 test-slow: install
 	$(PYTEST) -m slow
+
+# The lowest versions that pyproject.toml allows, in an environment of their own. Gradio needs newer ones.
+test-lowest:
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/python -m pip install --quiet -c constraints-lowest.txt -e ".[finetune]" \
+		anthropic cohere hypothesis pytest tensorboard
+	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest --ignore tests/ui $(TESTS)

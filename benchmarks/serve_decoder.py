@@ -53,9 +53,10 @@ def main(llm: str = DEMO_LLM, repeats: int = 3) -> None:
     @torch.no_grad()
     def prefilled(seed: int) -> None:
         torch.manual_seed(seed)
-        cache = model(inputs["input_ids"][:, :-1], logits_to_keep=1).cache
+        cache = model(inputs["input_ids"][:, :-1], logits_to_keep=1)[decoder.CACHE_NAME]
         cache.batch_repeat_interleave(SAMPLES)
-        model.generate(**{name: row.repeat(SAMPLES, 1) for name, row in inputs.items()}, cache=cache, **sampling)
+        repeated = {name: row.repeat(SAMPLES, 1) for name, row in inputs.items()}
+        model.generate(**repeated | {decoder.CACHE_NAME: cache}, **sampling)
 
     ways: dict[str, Callable[[int], None]] = {
         "Ours": ours,

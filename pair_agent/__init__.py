@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 # These libraries call home unless told otherwise, and read the settings when they are imported.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+# On Apple's GPU, torch then does on the CPU what it has no kernel for.
+os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
 
 _HOMES = {
     "Agent": "agent.agent",

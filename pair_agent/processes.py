@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
 import torch
+from accelerate import PartialState
+from accelerate.utils import gather_object, reduce
 from numpy.typing import NDArray
-from torch import Tensor, distributed
+from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
 from pair_agent.errors import PairError
@@ -21,8 +23,30 @@ Item = TypeVar("Item")
 
 
 def to_device(device: torch.device, array: NDArray[Any] | Tensor) -> Tensor:
-    """Copy an array to a device without waiting for it to finish its work, as indexing by an array would."""
-    return torch.as_tensor(array).to(device, non_blocking=True)
+    """Copy an array to a device without waiting for it to finish its work, as indexing by an array would.
+
+    NumPy's float64 becomes float32, which is the most that Apple's GPU has.
+    """
+    tensor = torch.as_tensor(array)
+    tensor = tensor.float() if tensor.dtype == torch.float64 else tensor
+    return tensor.to(device, non_blocking=device.type == "cuda")  # only CUDA copies a temporary array safely
+
+
+def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a symmetric matrix's eigenvalues and eigenvectors. Apple's GPU has no kernel for that."""
+    values, vectors = torch.linalg.eigh(matrix.cpu() if matrix.is_mps else matrix)
+    return values.to(matrix.device), vectors.to(matrix.device)
+
+
+def default_device() -> str:
+    """Name an NVIDIA GPU, or else Apple's, or else the CPU. Several processes cannot exchange tensors on Apple's."""
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() and _launched() == 1 else "cpu"
+
+
+def _launched() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 @dataclass(frozen=True)
@@ -39,7 +63,7 @@ class Processes:
     @classmethod
     def single(cls, device: str | None = None) -> Self:
         """Work in this process alone, on a GPU if there is one, unless `device` says otherwise."""
-        name = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        name = device or default_device()
         try:
             return cls(torch.empty(0, device=name).device)
         except (RuntimeError, AssertionError) as error:
@@ -50,10 +74,8 @@ class Processes:
     def from_launcher(cls, device: str | None = None) -> Self:
         """Join the processes that were launched together. Each gets its own GPU, and only the main one prints."""
         single = cls.single(device)
-        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        if _launched() == 1:
             return single
-        from accelerate import PartialState
-
         state = PartialState(cpu=single.device.type == "cpu")
         atexit.register(state.destroy_process_group)
         # Gloo's threads need the interpreter to free the last exchange's tensors, and abort if it has shut down.
@@ -79,10 +101,7 @@ class Processes:
 
     def gather(self, item: Item) -> list[Item]:
         """Return every process's item, by rank. All processes must call this."""
-        items: list[Any] = [item] * self.world_size
-        if self.world_size > 1:
-            distributed.all_gather_object(items, item)
-        return items
+        return gather_object([item]) if self.world_size > 1 else [item]
 
     def run_on_all(self, work: Callable[[], Item]) -> list[Item]:
         """Return what `work` gave in every process. If it raised a PairError in any, all raise the first one."""
@@ -108,10 +127,9 @@ class Processes:
     def sum_gradients(self, weights: Sequence[Tensor]) -> None:
         """Add up the gradients of all processes. One that had no batch in this step adds zeros.
 
-        DistributedDataParallel would need a batch in every process, and the same weights to learn in every step.
+        `Accelerator.prepare` would need a batch in every process, and the same weights to learn in every step.
         """
         if self.world_size > 1:
             flat = torch.cat([(torch.zeros_like(w) if w.grad is None else w.grad).flatten() for w in weights])
-            distributed.all_reduce(flat)
-            for weight, gradient in zip(weights, flat.split([w.numel() for w in weights]), strict=True):
+            for weight, gradient in zip(weights, reduce(flat, "sum").split([w.numel() for w in weights]), strict=True):
                 weight.grad = gradient.view_as(weight)

@@ -1,10 +1,13 @@
 import json
 import subprocess
 import sys
+import tomllib
 import venv
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 ROOT = Path(__file__).parents[1]
 
@@ -34,3 +37,11 @@ def test_an_install_outside_the_checkout_trains_reranks_and_names_a_missing_extr
     assert [len(json.loads(row)["scores"]) > 1 for row in (tmp_path / "out.jsonl").open()] == [True, True]
     assert 'pip install "gradio>=' in run(pair, "chat", "model", "--port", 0, status=1)
     assert 'pip install ".[finetune]"' in run(pair, "sft", "logs.jsonl", "-o", "sft", status=1)
+
+
+def test_the_lowest_versions_that_are_tested_are_the_lower_bounds():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needed = map(Requirement, project["dependencies"] + project["optional-dependencies"]["finetune"])
+    bounds = {each.name: Version(rule.version) for each in needed for rule in each.specifier if rule.operator == ">="}
+    pins = [line.split("==") for line in (ROOT / "constraints-lowest.txt").read_text().splitlines()[1:]]
+    assert {name: Version(version) for name, version in pins} == bounds

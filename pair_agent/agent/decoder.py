@@ -14,12 +14,16 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache, DynamicLayer
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from pair_agent.errors import PairError
 
 _SPARE_TOKENS = 64
 _READ_ROWS = 16
 """Prompts of like length are read this many at a time, so that little is spent on padding."""
+
+CACHE_NAME = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+"""The supported releases of transformers differ in this, and a model ignores an argument that it does not know."""
 
 
 class Turn(NamedTuple):
@@ -132,12 +136,11 @@ def read_ahead(model: Any, transcripts: Sequence[Transcript]) -> None:
 def _forward(model: Any, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
     """Read new tokens, and return the next token's logits and the cache. The `mask` covers the cached tokens too."""
     positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+    inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions, CACHE_NAME: cache}
     # The head gets a slice of the states. Unless that is contiguous, torch copies frozen weights once for each row.
     with model.get_output_embeddings().register_forward_pre_hook(lambda _, given: given[0].contiguous()):
-        output = model(
-            input_ids=ids, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True, logits_to_keep=1
-        )
-    return output.logits[:, -1].float(), output.cache
+        output = model(**inputs, use_cache=True, logits_to_keep=1)
+    return output.logits[:, -1].float(), output[CACHE_NAME]
 
 
 def _draw_tokens(rows: list[list[Transcript]], log_probs: Tensor, generator: torch.Generator) -> None:

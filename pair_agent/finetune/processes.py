@@ -8,20 +8,25 @@ from typing import Any, TypeVar
 
 import torch
 from accelerate import PartialState
+from transformers import TrainingArguments
 
 from pair_agent.errors import PairError
 from pair_agent.finetune.config import PolicyOptions
-from pair_agent.processes import Processes
+from pair_agent.processes import Processes, default_device
 
 T = TypeVar("T")
 R = TypeVar("R")
 _TIMEOUT = timedelta(hours=12)
 """The others wait while the first process trains PAIR."""
+_RECOMPUTE = (
+    "activation_checkpointing" if hasattr(TrainingArguments, "activation_checkpointing") else "gradient_checkpointing"
+)
+"""The supported releases of transformers differ in this name."""
 
 
 @cache
 def get_processes() -> Processes:
-    PartialState(cpu=not torch.cuda.is_available(), timeout=_TIMEOUT)  # the first call is the one that counts
+    PartialState(cpu=default_device() == "cpu", timeout=_TIMEOUT)  # the first call is the one that counts
     return Processes.from_launcher()
 
 
@@ -49,10 +54,10 @@ def trainer_arguments(config: PolicyOptions, folder: Path) -> dict[str, Any]:
     return {
         "output_dir": str(folder),
         "seed": config.seed,
-        "use_cpu": not torch.cuda.is_available(),
+        "use_cpu": get_processes().device.type == "cpu",
         "bf16": config.bf16,
         "gradient_accumulation_steps": config.accumulation,
-        "activation_checkpointing": config.recompute,
+        _RECOMPUTE: config.recompute,
         "ddp_find_unused_parameters": False,
         "ddp_timeout": int(_TIMEOUT.total_seconds()),
         "dataloader_pin_memory": False,

@@ -135,7 +135,7 @@ class TrainConfig(_Data):
     input_noise: float | None = Field(default=None, ge=0, le=1)
     """The share of messages that training disguises as new wordings. By default 0.05, and up to 0.5 for templates."""
     device: str | None = None
-    """Such as cpu or cuda:1. By default a CUDA GPU, if there is one."""
+    """Such as cpu or cuda:1. By default a GPU, if there is one."""
     precision: Literal["fp32", "bf16", "fp16"] | None = None
     """Of the encoder's arithmetic; weights and heads stay fp32. By default bf16 where the hardware has it."""
     tracker: list[str] = Field(default_factory=list)

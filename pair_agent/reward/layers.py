@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pair_agent.processes import to_device
+from pair_agent.processes import eigh, to_device
 from pair_agent.reward.data import Batch, HistoryCache
 from pair_agent.reward.text import (
     SHAPE_BITS,
@@ -285,7 +285,7 @@ class Novelty(nn.Module):
         old_root = torch.linalg.inv(self.whitener)
         shift = sample.mean(0) - self.mean
         covariance = covariance.lerp(old_root.T @ old_root, kept) + kept * (1 - kept) * shift.outer(shift)
-        variances, axes = torch.linalg.eigh(covariance)
+        variances, axes = eigh(covariance)
         self.mean.add_(shift, alpha=1 - kept)
         self.whitener.copy_(axes * variances.clamp_min(1e-6).rsqrt())
 

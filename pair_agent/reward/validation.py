@@ -241,7 +241,7 @@ def _measure(model: PairModel, spec: BatchSpec, recompute: bool) -> dict[str, ND
     }
     guesses = np.array([logits[:, 0].argmax(1).tolist() for logits in labels]).reshape(batch.labels.T.shape).T
     dialogues = dataset.turns.dialogue_of[batch.actions]
-    return {name: values.double().cpu().numpy() for name, values in measured.items()} | {
+    return {name: values.cpu().double().numpy() for name, values in measured.items()} | {
         "actions": batch.actions if dataset.purpose == "main" else np.full(len(batch.actions), -1),
         "dialogues": dataset.turns.logs.digests[dialogues].astype(np.int64),
         "clusters": dataset.turns.logs.clusters[dialogues].astype(np.int64),

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pair_agent.processes import eigh
+
 _MOMENTUM = 0.9
 _REFRESH_STEPS = 60
 
@@ -41,7 +43,7 @@ class WhitenedAdamW(torch.optim.AdamW):
         if step % (2 if early else 4) == 0:
             state["moments"].addmm_(gradient, gradient.T, beta=0.9)
         if step % (_REFRESH_STEPS // 3 if early else _REFRESH_STEPS) == 0 or step < 10:
-            sizes, axes = torch.linalg.eigh(state["moments"])
+            sizes, axes = eigh(state["moments"])
             state["whitener"] = (axes * (sizes.clamp_min(0) + 1e-3 * sizes.mean() + 1e-20).rsqrt()) @ axes.T
         update = state["whitener"] @ gradient.lerp(state["momentum"].lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)
         # The step is scaled to the size of one with orthonormal columns.

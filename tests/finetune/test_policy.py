@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config, PreTrainedModel
@@ -7,6 +9,7 @@ from pair_agent.finetune import run
 from pair_agent.finetune.config import PpoConfig, SftConfig
 from pair_agent.finetune.policy import Policy
 from pair_agent.runs import load_checkpoint, save_checkpoint
+from tests.finetune.test_run import launch
 
 
 @pytest.fixture(scope="module")
@@ -54,3 +57,12 @@ def test_no_kernel_is_fetched_from_the_hub(untrained, monkeypatch):
     Policy.load(untrained, SftConfig())
     LocalGenerator(untrained)
     assert asked == [False, False]
+
+
+@pytest.mark.slow
+def test_two_processes_tune_a_model_that_has_a_vision_tower(sighted, settings, shop_logs, history, tmp_path):
+    sizes = {"episodes": 32, "check_episodes": 3, "test_episodes": 3}
+    settings(model=sighted, lora_rank=2, logs=[str(shop_logs)], sft_epochs=0.2, **sizes).save(tmp_path / "recipe.yaml")
+    launch("ppo", "--config", tmp_path / "recipe.yaml", "-o", tmp_path / "run")
+    assert json.loads((tmp_path / "run/summary.json").read_text())["processes"] == 2
+    assert history(tmp_path / "run")[1]["kl"] == pytest.approx(0, abs=1e-4)

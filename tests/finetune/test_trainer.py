@@ -2,7 +2,6 @@ import inspect
 
 import pytest
 import torch
-from accelerate.state import AcceleratorState
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, LlamaConfig, MistralConfig
 from trl import GRPOTrainer
 
@@ -129,9 +128,6 @@ def test_in_bf16_the_ratio_is_1_in_the_pass_that_learns(learner, untrained, tmp_
                 errors.append(((result[0] - self.inputs["old_per_token_logps"]) * self.inputs["tool_mask"]).abs().max())
             return result
 
-    try:
-        Watched(made, tmp_path).train()
-    finally:
-        AcceleratorState._reset_state()  # which would keep its precision for the next test
+    Watched(made, tmp_path).train()
     assert len(errors) == 4 and max(errors) < 1e-5
     assert made.history[1]["kl"] == 0
