@@ -6,6 +6,7 @@ completions, and leaves the loss, the minibatches, the epochs and the processes 
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from transformers import PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer import utils as trl_utils
 
+from pair_agent.finetune.chat import IGNORED
 from pair_agent.finetune.processes import get_processes, micro_batch_size, trainer_arguments
 
 if TYPE_CHECKING:
@@ -111,9 +113,12 @@ class PpoTrainer(GRPOTrainer):
         """Give each batch the starting policy's log-probabilities, and note the KL divergence from them.
 
         In bf16, rounding depends on a batch's shape by as much as the clip allows. So the sampler's log-probabilities
-        are then replaced by those of the very batches that will learn, and the first ratio is exactly 1.
+        are then replaced by those of the very batches that will learn, and the first ratio is exactly 1. If an
+        iteration is one step, TRL takes them from that step itself.
         """
-        if self.args.bf16:
+        config = self.learner.config
+        is_one_step = config.epochs == 1 and config.step_episodes == config.iteration_episodes
+        if config.bf16 and not is_one_step:
             for batch in batches:
                 batch["old_per_token_logps"] = self.log_probs(batch)
         divergence = torch.zeros((), device=self.args.device)
@@ -122,20 +127,32 @@ class PpoTrainer(GRPOTrainer):
                 reference, sampled = self.log_probs(batch), batch["tool_mask"]
                 divergence += ((batch["old_per_token_logps"] - reference) * sampled).sum()
                 batch["ref_per_token_logps"] = reference.masked_fill(sampled == 0, _UNSAMPLED)
+                if config.bf16 and is_one_step:
+                    del batch["old_per_token_logps"]
         divergence = self.accelerator.reduce(divergence, "sum")
         self.learner.metrics["kl"] = (divergence / batches[0]["num_items_in_batch"]).item()
 
     def log_probs(self, batch: dict[str, Any]) -> Tensor:
-        """Return the log-probability of each token after the first, (rows, tokens - 1)."""
+        """Return the log-probability of each sampled token, (rows, tokens - 1). The others get 0."""
         ids, mask = (torch.cat([batch[f"prompt_{name}"], batch[f"completion_{name}"]], 1) for name in ("ids", "mask"))
-        return self._get_per_token_logps_and_entropies(self.model, ids, mask, ids.shape[1] - 1)[0]
+        with self._scoring_only(batch["tool_mask"]):
+            return self._get_per_token_logps_and_entropies(self.model, ids, mask, ids.shape[1] - 1)[0]
+
+    def _scoring_only(self, sampled: Tensor) -> AbstractContextManager[Any]:
+        """TRL has the head score the users' and tools' tokens too, which are most, and only then masks them."""
+
+        def unlabel(_: Any, args: Any, inputs: dict[str, Any]) -> None:
+            inputs["labels"][:, 1:].masked_fill_(sampled == 0, IGNORED)
+
+        return self.model.register_forward_pre_hook(unlabel, with_kwargs=True)
 
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Tensor:
         # TRL trims each pass's padding from everything but the advantages.
         inputs = inputs | {"advantages": inputs["advantages"][:, : inputs["completion_ids"].shape[1]]}
-        loss = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        with self._scoring_only(inputs["tool_mask"]):
+            loss = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         ewc = self.learner.retention.ewc
         return loss + ewc.penalty() / self.args.gradient_accumulation_steps if ewc else loss
 

@@ -73,6 +73,13 @@ def test_trls_clipped_loss_has_the_gradients_of_ours(kl_weight, learner, tmp_pat
     torch.testing.assert_close(torch.autograd.grad(theirs, weights), torch.autograd.grad(ours.mean(), weights))
 
 
+def test_in_bf16_a_single_step_needs_no_old_log_probabilities(learner, tmp_path):
+    made = learner(bf16=True, episodes=16, step_episodes=16, epochs=1, accumulation=2)
+    assert "old_per_token_logps" not in prepared(made, tmp_path)[1]
+    PpoTrainer(made, tmp_path).train()
+    assert made.history[1]["clipped"] == 0 and made.history[1]["gradient_norm"] > 0
+
+
 def test_the_reference_stays_the_starting_policy(learner, tmp_path):
     made = learner(lora_rank=2)
     shake(made, 0.5)
