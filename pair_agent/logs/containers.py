@@ -17,7 +17,7 @@ from typing import IO, Any, TextIO
 
 from pair_agent.dialogue import Record
 from pair_agent.errors import PairError
-from pair_agent.files import writing_scratch
+from pair_agent.files import temporary_file, writing_scratch
 from pair_agent.logs import store, tables, transcripts, values
 from pair_agent.logs.names import Roles
 from pair_agent.logs.options import DEFAULTS, LogOptions
@@ -47,6 +47,30 @@ _HEAD_BYTES, _CHUNK = 1 << 18, 1 << 20
 _NEXT = re.compile(r"[^\s,\ufeff]")
 
 
+class _PeekableStream(io.RawIOBase):
+    """This is a stream whose start can be looked at before it is read, even from a pipe."""
+
+    closed = False  # a text reader asks at every line, and the inherited property is slow to answer
+
+    def __init__(self, source: IO[bytes] | gzip.GzipFile, packed: "_PeekableStream | None" = None) -> None:
+        self.head = source.read(_HEAD_BYTES)
+        self._unread, self._source, self._packed = io.BytesIO(self.head), source, packed
+        self._bytes = self._pieces = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._unread.read(len(buffer)) or self._source.read(len(buffer))
+        buffer[: len(data)] = data
+        self._bytes += len(data)
+        if self._packed and self._bytes > values.EXPANSION * self._packed._bytes:
+            self._pieces += max(map(data.count, (b"\n", b"\r", b"}", b"]")))
+            if self._bytes > (values.SMALL_BYTES if self._pieces > values.LARGE_PIECES else values.LARGE_BYTES):
+                raise PairError(values.EXPANDS)
+        return len(data)
+
+
 def read_records(path: str | Path, options: LogOptions = DEFAULTS) -> Iterator[tuple[str, Record]]:
     """Yield each record of a file or of "-" with where it is, in constant memory. The first bad record is an error."""
     for where, record in scan_file(path, origin_of(path, options), options):
@@ -72,14 +96,13 @@ def scan_file(path: str | Path, origin: Origin, options: LogOptions) -> RecordSt
             stream = _PeekableStream(sys.stdin.buffer if is_piped else stack.enter_context(Path(path).open("rb")))
             if is_packed := stream.head.startswith(b"\x1f\x8b"):
                 stream = _PeekableStream(stack.enter_context(gzip.GzipFile(fileobj=stream)), packed=stream)
-            if not stream.head.startswith((_PARQUET, _ZIP, store.SQLITE)):
+            on_disk = None if is_piped or is_packed or not Path(path).is_file() else Path(path)
+            if stream.head.startswith(store.SQLITE):
+                yield from _scan_store(on_disk, stream, origin)
+            elif stream.head.startswith((_PARQUET, _ZIP)):
+                yield from _scan_binary(on_disk, stream, origin, options)
+            else:
                 yield from _scan_text(suffix_of(path), stream, origin, options)
-                return
-            if is_piped or is_packed or not Path(path).is_file():  # these formats cannot be read from start to end
-                path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "copy")
-                with writing_scratch(), path.open("wb") as copy:
-                    shutil.copyfileobj(stream, copy)
-            yield from _scan_binary(Path(path), stream.head, origin, options)
     except PairError as error:
         joint = ", " if str(error).startswith(("line ", "row ")) else ": "
         raise PairError(f"{origin.name}{joint}{error}.") from None
@@ -91,24 +114,31 @@ def scan_file(path: str | Path, origin: Origin, options: LogOptions) -> RecordSt
         raise PairError(f"Cannot read {origin.name}: {printable(error.strerror or str(error))}.") from None
 
 
-def _scan_binary(path: Path, head: bytes, origin: Origin, options: LogOptions) -> RecordStream:
-    if head.startswith(store.SQLITE):
-        origin.container = "recorded conversations"
-        for row in store.rows_of(path):
+def _scan_store(on_disk: Path | None, stream: _PeekableStream, origin: Origin) -> RecordStream:
+    origin.container = "recorded conversations"
+    with tempfile.TemporaryDirectory() as scratch:
+        if on_disk is None:  # SQLite opens only a file with a name
+            with writing_scratch(), (on_disk := Path(scratch, "store")).open("wb") as copy:
+                shutil.copyfileobj(stream, copy)
+        for row in store.rows_of(on_disk):
             record = {name: row[name] for name in ("id", "arm", "outcome", "messages")}
             yield f"{origin.name}, row {row['rowid']}", record | {"measures": json.loads(row["measures"])}
-        return
-    scan = tables.scan_parquet if head.startswith(_PARQUET) else tables.scan_workbook
-    try:
-        with path.open("rb") as file:
-            yield from scan(file, origin, options)
-    except PairError:
-        raise
-    except Exception as error:  # the libraries raise many types on a damaged file
-        raise PairError(f"it is not a readable {origin.container} file ({printable(str(error)[:200])})") from None
 
 
-def _scan_text(suffix: str, stream: "_PeekableStream", origin: Origin, options: LogOptions) -> RecordStream:
+def _scan_binary(on_disk: Path | None, stream: _PeekableStream, origin: Origin, options: LogOptions) -> RecordStream:
+    with on_disk.open("rb") if on_disk else temporary_file() as file:
+        if on_disk is None:  # both formats keep their index at the end
+            shutil.copyfileobj(stream, file)
+        try:
+            is_parquet = stream.head.startswith(_PARQUET)
+            yield from tables.scan_parquet(file, origin) if is_parquet else tables.scan_workbook(file, origin, options)
+        except PairError:
+            raise
+        except Exception as error:  # the libraries raise many types on a damaged file
+            raise PairError(f"it is not a readable {origin.container} file ({printable(str(error)[:200])})") from None
+
+
+def _scan_text(suffix: str, stream: _PeekableStream, origin: Origin, options: LogOptions) -> RecordStream:
     head = stream.head
     for magic, kind in _UNSUPPORTED.items():
         if head.startswith(magic):
@@ -126,39 +156,14 @@ def _scan_text(suffix: str, stream: "_PeekableStream", origin: Origin, options: 
     if suffix in _JSON or (suffix not in _TABLES and start.startswith(("{", "[")) and not is_transcript):
         is_lines = _one_value_a_line(start, named_as_lines=suffix in _LINES)
         origin.container = "JSON Lines" if is_lines else "JSON"
-        yield from _scan_lines(text, origin.name) if is_lines else _scan_values(_JsonCursor(text), origin.name)
-    elif suffix not in _TABLES and (is_transcript or (suffix == ".txt" and not tables.has_header(start, options))):
+        return _scan_lines(text, origin.name) if is_lines else _scan_values(_JsonCursor(text), origin.name)
+    if suffix not in _TABLES and (is_transcript or (suffix == ".txt" and not tables.has_header(start, options))):
         origin.container = "text"
         if len(content := text.read(RECORD_CHARACTERS + 1)) > RECORD_CHARACTERS:
             raise PairError(values.TOO_LONG)
         check_decoded(content)
-        yield from transcripts.scan_text(content.lstrip("\ufeff"), origin, options)
-    else:
-        yield from tables.scan_csv(text, origin, options)
-
-
-class _PeekableStream(io.RawIOBase):
-    """This is a stream whose start can be looked at before it is read, even from a pipe."""
-
-    closed = False  # a text reader asks at every line, and the inherited property is slow to answer
-
-    def __init__(self, source: IO[bytes] | gzip.GzipFile, packed: "_PeekableStream | None" = None) -> None:
-        self.head = source.read(_HEAD_BYTES)
-        self._unread, self._source, self._packed = io.BytesIO(self.head), source, packed
-        self._bytes = self._pieces = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._unread.read(len(buffer)) or self._source.read(len(buffer))
-        buffer[: len(data)] = data
-        self._bytes += len(data)
-        if self._packed and self._bytes > values.EXPANSION * self._packed._bytes:
-            self._pieces += max(map(data.count, (b"\n", b"\r", b"}", b"]")))
-            if self._bytes > (values.SMALL_BYTES if self._pieces > values.LARGE_PIECES else values.LARGE_BYTES):
-                raise PairError(values.EXPANDS)
-        return len(data)
+        return transcripts.scan_text(content.lstrip("\ufeff"), origin, options)
+    return tables.scan_csv(text, origin, options)
 
 
 def _one_value_a_line(head: str, named_as_lines: bool) -> bool:

@@ -61,7 +61,7 @@ def scan_csv(text: TextIO, origin: Origin, options: LogOptions) -> RecordStream:
         if sum(map(len, top)) >= 1_000_000:
             break
     if not top:
-        return
+        return iter(())
     split = (lambda line: line[:100_000].split(options.delimiter)) if options.delimiter else _split_loosely
     start, _ = _find_header(map(split, top), options)
     try:
@@ -98,7 +98,7 @@ def scan_csv(text: TextIO, origin: Origin, options: LogOptions) -> RecordStream:
                 "If quotation marks in this file are ordinary text, pass --literal-quotes"
             ) from None
 
-    yield from _records(rows(), f"{origin.name}, line")
+    return _records(rows(), f"{origin.name}, line")
 
 
 def _text_lines(text: TextIO) -> Iterator[str]:
@@ -208,7 +208,7 @@ def _filled_down(rows: Rows, merged: dict[int, list[tuple[int, int]]]) -> Rows:
         yield number, [cells.get(column) for column in range(max(cells) + 1)] if spanning else row
 
 
-def scan_parquet(file: IO[bytes], origin: Origin, _: LogOptions) -> RecordStream:
+def scan_parquet(file: IO[bytes], origin: Origin) -> RecordStream:
     import pyarrow.parquet as pq
 
     origin.container, origin.padded = "Parquet", True

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from pair_agent.rl.modules import RunningNorm, mlp
 
 _HASH_PRIME = 2**31 - 1
+_RND_WIDTH = 64
 
 
 class CountBonus(nn.Module):
@@ -48,13 +49,13 @@ class RND(nn.Module):
     `state_dict` is all that scoring needs; `training_state` adds the optimiser, to go on fitting exactly.
     """
 
-    def __init__(self, features: int, generator: torch.Generator, width: int = 64, learning_rate: float = 1e-3) -> None:
+    def __init__(self, features: int, generator: torch.Generator) -> None:
         super().__init__()
         self.inputs = RunningNorm((features,))
         self.errors = RunningNorm()
-        self.target = mlp([features, width, width], generator).requires_grad_(False)
-        self.predictor = mlp([features, width, width, width], generator)
-        self.optimiser = torch.optim.Adam(self.predictor.parameters(), learning_rate)
+        self.target = mlp([features, _RND_WIDTH, _RND_WIDTH], generator).requires_grad_(False)
+        self.predictor = mlp([features, _RND_WIDTH, _RND_WIDTH, _RND_WIDTH], generator)
+        self.optimiser = torch.optim.Adam(self.predictor.parameters(), lr=1e-3)
 
     @torch.no_grad()
     def forward(self, vectors: Tensor) -> Tensor:

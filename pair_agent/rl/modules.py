@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 _EPSILON = 1e-8
+_CLIP = 5.0
 
 
 def mlp(widths: Sequence[int], generator: torch.Generator, output_gain: float = 1.0) -> nn.Sequential:
@@ -34,9 +35,8 @@ class RunningNorm(nn.Module):
     variance: Tensor
     count: Tensor
 
-    def __init__(self, shape: tuple[int, ...] = (), clip: float = 5.0) -> None:
+    def __init__(self, shape: tuple[int, ...] = ()) -> None:
         super().__init__()
-        self.clip = clip
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
@@ -55,4 +55,4 @@ class RunningNorm(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         scale = (self.variance + _EPSILON).rsqrt()
-        return ((values - self.mean.to(values.dtype)) * scale.to(values.dtype)).clamp(-self.clip, self.clip)
+        return ((values - self.mean.to(values.dtype)) * scale.to(values.dtype)).clamp(-_CLIP, _CLIP)

@@ -81,6 +81,8 @@ class FeedbackBody(BaseModel):
 
 
 class _Server:
+    """This holds the parts of a running server. Its public methods are the routes."""
+
     def __init__(
         self, reranker: "Reranker | None", config: ServeConfig, key: str | None, source: str | Path | None
     ) -> None:

@@ -41,6 +41,8 @@ _SHADOW_TURNS = 16
 
 
 class Proxy:
+    """This answers the requests for a language model. `has_key` says whether clients need a key for this server."""
+
     def __init__(
         self, config: ServeConfig, has_key: bool, bodies: BodyReader, conversations: Conversations, metrics: Metrics
     ) -> None:
