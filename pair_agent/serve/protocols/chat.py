@@ -40,7 +40,7 @@ class ChatCompletions(Protocol):
             if calls := dicts_in(delta.get("tool_calls")):
                 delta["tool_calls"] = [call | {"index": place} for place, call in enumerate(calls)]
             said = {"index": index, "delta": delta, "logprobs": choice.get("logprobs"), "finish_reason": None}
-            ended = {"index": index, "delta": {}, "finish_reason": choice.get("finish_reason") or "stop"}
+            ended: Record = {"index": index, "delta": {}, "finish_reason": choice.get("finish_reason") or "stop"}
             yield head | {"choices": [said]}
             yield head | {"choices": [ended]}
         if wants_usage(body) and answer.get("usage"):
