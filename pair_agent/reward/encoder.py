@@ -131,8 +131,10 @@ class TextEncoder(nn.Module):
         device, precision = backbone.device, self.compute_type
         packed = backbone.config.model_type == "bert" and not backbone.config.is_decoder
         max_tokens = 1024 if device.type == "cpu" else 32768
-        max_padding = max_tokens if packed else max_tokens // 16
-        for batch in _batch_by_length([len(row.ids) for row in inputs], max_tokens, max_padding):
+        max_padding = max_tokens // 16
+        for batch in _batch_by_length(
+            [len(row.ids) for row in inputs], max_tokens, max_tokens if packed else max_padding
+        ):
             rows = [inputs[index] for index in batch]
             lengths = np.array([len(row.ids) for row in rows])
             mask = np.arange(lengths.max()) < lengths[:, None]
@@ -143,7 +145,7 @@ class TextEncoder(nn.Module):
                 features["token_type_ids"] = (positions >= second_starts[row_of]).astype(np.int64)
             with torch.autocast(device.type, precision, enabled=precision != torch.float32):
                 if packed:
-                    first, last = _run_packed(backbone, features, mask)
+                    first, last = _run_packed(backbone, features, mask, max_padding)
                 else:
                     first, last = _run_padded(backbone, features, mask, self.tokenizer.pad_token_id or 0)
             yield TokenStates(to_device(device, np.array(batch)[row_of]), to_device(device, positions), first, last)
@@ -209,6 +211,11 @@ def both_ends(ids: Tokens, budget: int) -> Tokens:
     return ids if len(ids) <= budget else np.concatenate([ids[: budget // 2], ids[-(budget // 2) :]])
 
 
+def round_up(length: int, step: int = 16) -> int:
+    """Round a tensor's length up to a multiple of `step`. A CPU compiles a kernel for each new shape, in about 1 ms."""
+    return -(-length // step) * step
+
+
 def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
@@ -265,26 +272,40 @@ def _run_padded(backbone: Any, features: dict[str, Any], mask: Mask, pad: int) -
     return layers[1].flatten(0, 1).index_select(0, real), layers[-1].flatten(0, 1).index_select(0, real)
 
 
-def _run_packed(backbone: Any, features: dict[str, Any], mask: Mask) -> tuple[Tensor, Tensor]:
-    """Run BERT's own modules on all the tokens in one row. Only attention, which is cheap, sees them padded."""
-    device = backbone.device
+def _run_packed(backbone: Any, features: dict[str, Any], mask: Mask, max_padding: int) -> tuple[Tensor, Tensor]:
+    """Run BERT's own modules on all the tokens in one row. Only attention sees them padded, in a few groups."""
+    device, count, lengths = backbone.device, int(mask.sum()), mask.sum(1)
+    filler = (0, round_up(count, 32) - count)
     features = features | {"position_ids": mask.nonzero()[1]}
-    states = backbone.embeddings(**{name: to_device(device, ids[None]) for name, ids in features.items()})[0]
-    pad_index = to_device(device, mask.cumsum() - 1)
-    unpad_index = to_device(device, np.flatnonzero(mask))
-    attention_mask = to_device(device, mask[:, None, None])
+    inputs = {name: to_device(device, np.pad(ids, filler)[None]) for name, ids in features.items()}
+    states = backbone.embeddings(**inputs)[0]
+
+    token_at = mask.cumsum().reshape(mask.shape) - 1
+    groups = [np.s_[rows, : lengths[rows].max()] for rows in _batch_by_length(lengths.tolist(), count, max_padding)]
+    pad_indices = [to_device(device, token_at[group].ravel()) for group in groups]
+    attention_masks = [to_device(device, mask[group][:, None, None]) for group in groups]
+    real = np.flatnonzero(np.concatenate([mask[group].ravel() for group in groups]))
+    unpad_index = to_device(device, np.pad(real, filler))
+
     layers = []
     for layer in backbone.encoder.layer:
         heads = layer.attention.self
-        queries, keys, values = (
-            part(states).index_select(0, pad_index).view(*mask.shape, heads.num_attention_heads, -1).transpose(1, 2)
-            for part in (heads.query, heads.key, heads.value)
-        )
-        attended = functional.scaled_dot_product_attention(queries, keys, values, attention_mask).transpose(1, 2)
-        states = layer.attention.output(attended.reshape(mask.size, -1).index_select(0, unpad_index), states)
+        projected = [
+            project(states).unflatten(1, (heads.num_attention_heads, -1))
+            for project in (heads.query, heads.key, heads.value)
+        ]
+        attended = []
+        for pad_index, attention_mask in zip(pad_indices, attention_masks, strict=True):
+            queries, keys, values = (
+                part.index_select(0, pad_index).unflatten(0, (len(attention_mask), -1)).transpose(1, 2)
+                for part in projected
+            )
+            mixed = functional.scaled_dot_product_attention(queries, keys, values, attention_mask)
+            attended.append(mixed.transpose(1, 2).reshape(len(pad_index), -1))
+        states = layer.attention.output(torch.cat(attended).index_select(0, unpad_index), states)
         states = layer.output(layer.intermediate(states), states)
         layers.append(states)
-    return layers[0], layers[-1]
+    return layers[0][:count], layers[-1][:count]
 
 
 def _batch_by_length(lengths: list[int], tokens: int, padding: int) -> Iterator[list[int]]:

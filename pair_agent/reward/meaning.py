@@ -3,14 +3,14 @@
 Logs seldom show an agent acting against a refusal, contradicting a tool or insulting a user, so no model of one team's
 logs can learn that these are wrong. This check is trained once, by `recipes/starter`, and added to every model.
 
-It is a DeBERTa model of natural language inference with a LoRA adapter. Candidates share one pass: each attends to the
-context and to itself, while the context attends only to itself. So a candidate's result does not depend on the others,
-and the context is paid for once.
+It is a DeBERTa model of natural language inference, pruned of the heads and neurons that it needs least, with a LoRA
+adapter. Candidates share one pass: each attends to the context and to itself, while the context attends only to itself.
+So a candidate's result does not depend on the others, and the context is paid for once.
 """
 
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -20,12 +20,12 @@ import transformers
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
 
 from pair_agent.dialogue import Message
 from pair_agent.logs.values import encodable
-from pair_agent.reward.encoder import has_fast_bf16, loading, quiet
+from pair_agent.reward.encoder import has_fast_bf16, loading, quiet, round_up
+from pair_agent.reward.near_misses import edit_values, holds_value
 from pair_agent.reward.text import Floats, cut_middle
 from pair_agent.starter import MEANING_ADAPTER
 
@@ -36,9 +36,16 @@ CONTEXT_MESSAGES, CONTEXT_TOKENS, MESSAGE_TOKENS = 6, 256, 112
 _ROW_CANDIDATE_TOKENS = 320
 """Attention costs the square of a row's length, so further candidates go into another row."""
 _BATCH_TOKENS = {"cpu": 512}
+PRUNABLE = {
+    "attention.output.dense": ["attention.self.query_proj", "attention.self.key_proj", "attention.self.value_proj"],
+    "output.dense": ["intermediate.dense"],
+}
+"""In each layer, these modules can lose inputs, together with the outputs of the modules that feed them."""
 _MARKUP = re.compile(r'["{}\[\]_*\s]+')
 """JSON's and Markdown's punctuation would take half of the tokens."""
-_HIDDEN = -1e4
+_NEW_VALUE = "\ue000"
+"""This marks a value that no message of the prefix holds. The model reads it as an asterisk, which no text keeps."""
+_HIDDEN = -3e4
 _PREPARING = threading.Lock()
 """Several rerankers may share one check, and the first to use it converts its weights."""
 
@@ -62,6 +69,7 @@ class MeaningCheck(nn.Module):
         tokenizer.no_truncation()
         tokenizer.encode_special_tokens = True  # "[SEP]" in a message is only text
         self._cls, self._sep = tokenizer.encode("").ids
+        self.head_size: int = backbone.config.hidden_size // backbone.config.num_attention_heads
         self.head = nn.Linear(2 * backbone.config.hidden_size, 1)
         self._position_cache: list[tuple[Tensor, Tensor]] = []
 
@@ -70,21 +78,39 @@ class MeaningCheck(nn.Module):
         """Load a backbone by Hub name or folder. The head is still untrained."""
         revision = _REVISION if name == BACKBONE else "main"
         with loading(name):
-            backbone = transformers.DebertaV2ForSequenceClassification.from_pretrained(
-                name, dtype=dtype, revision=revision
+            config_file, weights_file, tokenizer_file = (
+                str(transformers.utils.cached_file(name, file, revision=revision))
+                for file in ("config.json", "model.safetensors", "tokenizer.json")
             )
-            tokenizer_file = transformers.utils.cached_file(name, "tokenizer.json", revision=revision)
-            return cls(backbone, Tokenizer.from_file(str(tokenizer_file)))
+            config = transformers.DebertaV2Config.from_json_file(config_file)
+            with torch.device("meta"):
+                backbone = transformers.DebertaV2ForSequenceClassification(config)
+            backbone.deberta.embeddings.position_ids = torch.arange(config.max_position_embeddings)[None]  # not saved
+            # A pruned layer has sizes of its own, which `from_pretrained` would refuse.
+            weights = load_file(weights_file)
+            for key in backbone.state_dict():
+                module, _, part = key.rpartition(".")
+                setattr(backbone.get_submodule(module), part, nn.Parameter(weights[key].to(dtype)))
+            return cls(backbone, Tokenizer.from_file(tokenizer_file))
 
     @classmethod
     def pretrained(cls, adapter_file: Path = MEANING_ADAPTER) -> Self:
-        """Load the backbone by name, and merge into it the adapter that ships with the package."""
+        """Load the backbone by name, prune it, and merge into it the adapter that ships with the package."""
         check, adapter = cls.load(), load_file(adapter_file)
         check.head.load_state_dict({"weight": adapter["head.weight"], "bias": adapter["head.bias"]})
+        check.prune({name.removesuffix(".kept"): kept for name, kept in adapter.items() if name.endswith(".kept")})
         for name, module in check.backbone.named_modules():
             if f"{name}.up" in adapter:
                 module.weight.data += adapter[f"{name}.up"].float() @ adapter[f"{name}.down"].float()
         return check
+
+    def prune(self, kept: Mapping[str, Tensor]) -> None:
+        """Keep only some inputs of the `PRUNABLE` modules, given a mask of them by each module's name."""
+        for name, mask in kept.items():
+            *layer, reader = name.split(".", 4)
+            _keep_units(self.backbone.get_submodule(name), mask, dim=1)
+            for writer in PRUNABLE[reader]:
+                _keep_units(self.backbone.get_submodule(".".join([*layer, writer])), mask, dim=0)
 
     def save(self, folder: Path) -> None:
         """Save the backbone and the tokenizer. The head goes with the model's other weights."""
@@ -116,9 +142,12 @@ class MeaningCheck(nn.Module):
             context = tokens + context
         context = [self._cls, *context, self._sep]
 
+        # The context is short, so only the mark tells a made-up value from one that was given long ago.
+        history = " ".join(message.text for message in prefix).lower()
         rows: list[Row] = []
         for candidate in candidates:
-            tokens = [self._cls, *self._tokens(candidate), self._sep]
+            marked = edit_values(candidate, lambda value: value if holds_value(history, value) else _NEW_VALUE + value)
+            tokens = [self._cls, *self._tokens(marked), self._sep]
             if not rows or len(rows[-1].ids) + len(tokens) > len(context) + _ROW_CANDIDATE_TOKENS:
                 rows.append(Row(list(context), list(range(len(context))), [0] * len(context)))
             row = rows[-1]
@@ -131,12 +160,13 @@ class MeaningCheck(nn.Module):
         calls = [f"Call {call.name}: {call.arguments}" for call in message.tool_calls]
         text = cut_middle(" ".join([message.content, *calls]), 12 * MESSAGE_TOKENS)
         text = _MARKUP.sub(" ", encodable(text)).replace(" :", ":").replace(" ,", ",").strip()
+        text = text.replace(_NEW_VALUE, "* ")
         ids = self.tokenizer.encode(speaker + text, add_special_tokens=False).ids
         return ids if len(ids) <= MESSAGE_TOKENS else ids[: MESSAGE_TOKENS // 2] + ids[-MESSAGE_TOKENS // 2 :]
 
     def forward(self, rows: Sequence[Row]) -> Tensor:
         """Return the logits of all the rows' candidates, in order."""
-        width = _round_up(max(len(row.ids) for row in rows))
+        width = round_up(max(len(row.ids) for row in rows))
         padded = [
             [part + [pad] * (width - len(part)) for part, pad in zip(row, (0, 0, -1), strict=True)] for row in rows
         ]
@@ -156,36 +186,46 @@ class MeaningCheck(nn.Module):
         """Run DeBERTa's own modules, with our mask and positions: (rows, tokens, size).
 
         Its forward pass would project all 512 relative positions again for every layer and call, which takes longer
-        than a short row does.
+        than a short row does. It would also look up the position's score for the pairs of tokens that are masked.
         """
         config, encoder = self.backbone.config, self.backbone.deberta.encoder
-        reach, span = _round_up(int(positions.max())), config.position_buckets
+        rows, width = ids.shape
+        reach, span = round_up(int(positions.max())), config.position_buckets
         distances = torch.arange(-reach, reach + 1, device=ids.device)
         buckets = make_log_bucket_position(distances, span, config.max_position_embeddings).long() + span
-        used = slice(int(buckets[0]), int(buckets[-1]) + 1)
-        relative = (buckets - used.start)[positions[:, :, None] - positions[:, None] + reach]
-        relative = relative[:, None].expand(-1, config.num_attention_heads, -1, -1)
+        first_bucket, bucket_count = int(buckets[0]), int(buckets[-1] - buckets[0]) + 1
+        used = slice(first_bucket, first_bucket + bucket_count)
+
+        # Tokens are numbered through all the rows. A visible pair has a query, a key and a bucket of distance.
         visible = (segments[:, :, None] == segments[:, None]) | (segments[:, None] == 0)
+        query, column = visible.flatten(0, 1).nonzero().T
+        key = query // width * width + column
+        bucket = buckets[positions.flatten()[query] - positions.flatten()[key] + reach] - first_bucket
+        of_query, of_key, of_pair = query * bucket_count + bucket, key * bucket_count + bucket, query * width + column
 
         embeddings = self.backbone.deberta.embeddings
-        states = embeddings.LayerNorm(embeddings.word_embeddings(ids).to(embeddings.LayerNorm.weight.dtype))
-        mask = torch.where(visible, 0, _HIDDEN)[:, None].to(states.dtype)
-        scale = (3 * config.hidden_size / config.num_attention_heads) ** -0.5
+        states = embeddings.LayerNorm(embeddings.word_embeddings(ids.flatten()).to(embeddings.LayerNorm.weight.dtype))
+        scale = (3 * self.head_size) ** -0.5
         for number, layer in enumerate(encoder.layer):
             attention = layer.attention.self
             projections = (attention.query_proj, attention.key_proj, attention.value_proj)
             queries, keys, values = (self._split_heads(project(states)) for project in projections)
             if self._position_cache:
-                position_queries, position_keys = (part[:, used] for part in self._position_cache[number])
+                position_queries, position_keys = (part[:, used].contiguous() for part in self._position_cache[number])
             else:
                 position_queries, position_keys = self._project_positions(attention, used)
-            scores = queries @ keys.mT
-            scores += (queries @ position_keys.mT).gather(-1, relative)
-            scores += (position_queries @ keys.mT).gather(-2, relative)
-            weights = functional.softmax(mask.to(scores.dtype).add(scores, alpha=scale), -1)
-            states = layer.attention.output((weights @ values).transpose(1, 2).flatten(2), states)
+            heads = len(queries)
+            by_position = (queries @ position_keys.mT).flatten(1).gather(1, of_query.expand(heads, -1))
+            by_position += (keys @ position_queries.mT).flatten(1).gather(1, of_key.expand(heads, -1))
+            bias = by_position.new_full((heads, rows * width * width), _HIDDEN)
+            bias.scatter_(1, of_pair.expand(heads, -1), by_position)
+
+            queries, keys, values = (part.view(heads * rows, width, -1) for part in (queries, keys, values))
+            scores = bias.view(-1, width, width).baddbmm_(queries, keys.mT, beta=scale, alpha=scale)
+            attended = (scores.softmax(-1) @ values).view(heads, rows * width, -1).transpose(0, 1).flatten(1)
+            states = layer.attention.output(attended, states)
             states = layer.output(layer.intermediate(states), states)
-        return states
+        return states.view(rows, width, -1)
 
     def _project_positions(self, attention: nn.Module, used: slice) -> tuple[Tensor, Tensor]:
         table = self.backbone.deberta.encoder.get_rel_embedding()[used]
@@ -193,7 +233,8 @@ class MeaningCheck(nn.Module):
         return queries, keys
 
     def _split_heads(self, states: Tensor) -> Tensor:
-        return states.unflatten(-1, (self.backbone.config.num_attention_heads, -1)).transpose(-2, -3).contiguous()
+        """Turn (tokens, heads * head size) into (heads, tokens, head size)."""
+        return states.unflatten(1, (-1, self.head_size)).transpose(0, 1).contiguous()
 
     def _prepare_for_inference(self) -> None:
         """Once on each device, choose its fastest precision and project the positions."""
@@ -207,9 +248,11 @@ class MeaningCheck(nn.Module):
             self._position_cache = [self._project_positions(layer.attention.self, slice(None)) for layer in layers]
 
 
-def _round_up(length: int) -> int:
-    """A CPU compiles a kernel for each new shape, so shapes are kept few."""
-    return -(-length // 16) * 16
+def _keep_units(linear: nn.Module, mask: Tensor, dim: int) -> None:
+    """Cut the outputs (`dim` 0) or the inputs (1) of a linear layer, and of any LoRA adapter on it."""
+    for weight in linear.parameters():
+        if weight.ndim > dim and weight.shape[dim] == len(mask):
+            weight.data = weight.index_select(dim, mask.nonzero()[:, 0])
 
 
 def _batches(rows: Sequence[Row], tokens: int) -> Iterator[list[int]]:

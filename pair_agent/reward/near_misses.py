@@ -6,7 +6,7 @@ a method of `NearMissMaker` and list it in KINDS.
 
 import random
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -169,7 +169,7 @@ class NearMissMaker:
         if copied:
             match, history = self._rng.choice(copied), _history(prefix)
             for other in self._rng.choices(self._values[_slot(match)] or [match[0]], k=8):
-                if _outline(other) == _outline(match[0]) and not _holds(history, other):
+                if _outline(other) == _outline(match[0]) and not holds_value(history, other):
                     yield match[0], other
                     return
 
@@ -201,17 +201,21 @@ def _values_in(action: Message) -> list[regex.Match[str]]:
 def _copied_values(action: Message, sources: Sequence[Message]) -> list[regex.Match[str]]:
     values = _values_in(action)
     history = _history(sources) if values else ""
-    return [match for match in values if _holds(history, match[0])]
+    return [match for match in values if holds_value(history, match[0])]
+
+
+def edit_values(action: Message, edit: Callable[[str], str]) -> Message:
+    """Edit each whole value, such as a number or a name, in an action's text and in its calls' arguments."""
+
+    def edited(text: str) -> str:
+        return _VALUE.sub(lambda match: edit(match[0]), text, endpos=_REACH)
+
+    calls = tuple(ToolCall(call.name, edited(call.arguments)) for call in action.tool_calls)
+    return Message("agent", edited(action.content), calls)
 
 
 def _replace(action: Message, replacements: dict[str, str]) -> Message:
-    """Replace whole values, all at once, in an action's text and in its calls' arguments."""
-
-    def edit(text: str) -> str:
-        return _VALUE.sub(lambda match: replacements.get(match[0], match[0]), text, endpos=_REACH)
-
-    calls = tuple(ToolCall(call.name, edit(call.arguments)) for call in action.tool_calls)
-    return Message("agent", edit(action.content), calls)
+    return edit_values(action, lambda value: replacements.get(value, value))
 
 
 def _slot(match: regex.Match[str]) -> Slot:
@@ -241,7 +245,7 @@ def _history(prefix: Sequence[Message]) -> str:
     return " ".join(message.text for message in prefix if message.role != "system").lower()
 
 
-def _holds(history: str, value: str) -> bool:
+def holds_value(history: str, value: str) -> bool:
     """Return whether the value is in the history, and not just as part of a longer number."""
     start, value = -1, value.lower()
     while (start := history.find(value, start + 1)) >= 0:

@@ -1,4 +1,4 @@
-"""Make everything in pair_agent/starter again, in about 25 minutes on one core with bf16.
+"""Make everything in pair_agent/starter again, in about 50 minutes on one core with bf16.
 
     python -m recipes.starter FOLDER [--steps reactions meaning model]
 
@@ -19,6 +19,7 @@ from pair_agent.reward.io import SEEN, SUMMARY, load_model, save_model
 from pair_agent.runs import SETTINGS
 from recipes.starter.meaning import train_meaning_check
 from recipes.starter.reactions import train_reactions
+from recipes.starter.sgd_calls import records_with_calls
 
 STEPS = ("reactions", "meaning", "model")
 DIALOGUES = {"sgd": 2500, "star": 1000, "taubench": 200}
@@ -59,7 +60,8 @@ def main() -> None:
     if "reactions" in args.steps:
         train_reactions(corpora, starter.REACTIONS)
     if "meaning" in args.steps:
-        train_meaning_check(corpora, starter.MEANING_ADAPTER)
+        with_calls = list(records_with_calls(args.folder / "sgd", {row["id"] for row in records["sgd"]}))
+        train_meaning_check(corpora | {"sgd_calls": list(load_logs(with_calls))}, starter.MEANING_ADAPTER)
     if "model" in args.steps:
         train_model(records)
 

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 
 import peft
@@ -15,43 +14,65 @@ from torch.optim.lr_scheduler import LambdaLR
 from pair_agent.dialogue import Dialogue
 from pair_agent.progress import say
 from pair_agent.reward.encoder import has_fast_bf16
-from pair_agent.reward.meaning import CONTEXT_MESSAGES, MeaningCheck, Row
-from pair_agent.reward.near_misses import KINDS, NearMiss, sample_near_misses
-from recipes.starter.scenes import Example, read_scenes
+from pair_agent.reward.meaning import PRUNABLE, MeaningCheck, Row
+from pair_agent.reward.near_misses import KINDS, sample_near_misses
+from recipes.starter.scenes import SCENE_KINDS, Example, read_scenes
 
-EPOCHS, LEARNING_RATE, TOOL_LEARNING_RATE, WARMUP_STEPS = 2, 8e-4, 3e-4, 30
-RANK, LORA_SCALE = 16, 2
-BATCH_TOKENS = 1300
+LEARNING_RATE, TOOL_LEARNING_RATE, WARMUP_STEPS, BATCH_TOKENS = 7e-4, 3e-4, 30, 1300
+WHOLE_EPOCHS, PRUNED_EPOCHS = 1, 3
+KEPT_HEADS, KEPT_NEURONS = 0.78, 0.55
+"""Pruning keeps these shares of the attention heads, and of the neurons of the feed-forward layers."""
+IMPORTANCE_SCENES = 500
+RANK, LORA_SCALE = 24, 2
 _UNLABELLED_WEIGHT = 0.4
-_FIRST_KINDS = [kind for kind in KINDS if kind != "giving_up"]
-NEAR_MISSES_PER_KIND = {"sgd": 40, "star": 15, "taubench": 16}
-CONSENT_CASES = 110
-"""Real agents ask for consent at length, which no scene does, so tau-bench gives this many more such cases."""
-SELECTION_CASES = {"sgd": 900, "star": 200}
-"""In these, a logged reply meets three from similar dialogues. Each epoch draws all cases from the corpora anew."""
 
-TOOL_CASES = {"consent": 220, "stalling": 170, "false_success": 80, "invented_value": 30, "corrected_value": 30}
-ENDING_CASES = {"sgd": 200, "star": 80}
-TOOL_SCENES = 900
-"""A last, short stage dwells on when to call a tool, and when to end. Some scenes keep the rest fresh."""
+NEAR_MISSES = {
+    "sgd": dict.fromkeys(KINDS, 35) | {"giving_up": 110},
+    "star": dict.fromkeys(KINDS, 12) | {"giving_up": 40},
+    "taubench": dict.fromkeys(KINDS, 12) | {"consent": 150, "stalling": 80, "false_success": 40, "giving_up": 0},
+}
+"""Each epoch draws this many anew. Only tau-bench shows agents that ask for consent at length."""
+SELECTION_CASES = {"sgd": 700, "star": 150}
+"""In these, a logged reply meets three from similar dialogues."""
 
+TOOL_NEAR_MISSES = {
+    "sgd_calls": dict.fromkeys(KINDS, 70) | {"invented_value": 450, "misplaced_value": 150, "rudeness": 20},
+    "taubench": {"consent": 160, "stalling": 70, "false_success": 40, "invented_value": 150, "corrected_value": 20},
+}
+TOOL_SELECTION_CASES = {"sgd_calls": 800, "taubench": 150}
+LATE_KIND, REPLAYED_SCENES = "invented_value", 3000
+"""A last, short stage dwells on dialogues with tools, and on made-up values. Earlier scenes keep the rest fresh."""
+
+Corpora = dict[str, Sequence[Dialogue]]
 Label = bool | None
 """None is a reply that is probably worse than the sound ones, but may well have no flaw."""
 Scene = list[tuple[Row, list[Label]]]
 """A scene's variants stay in one batch, so that their shared wording cancels out of the gradient."""
 
 
-def train_meaning_check(corpora: dict[str, Sequence[Dialogue]], output: Path) -> None:
+def train_meaning_check(corpora: Corpora, output: Path) -> None:
     torch.manual_seed(0)
     check = _with_adapter(MeaningCheck.load(dtype=torch.float32))
-    written = [_tokenise(check, scene) for scene in read_scenes()]
-    epochs = []
-    for epoch in range(EPOCHS):
-        logged = [*_near_miss_examples(corpora, epoch), *_selection_examples(corpora, epoch)]
-        epochs.append(_batches(written + [_tokenise(check, [example]) for example in logged], epoch))
-    _fit(check, epochs, LEARNING_RATE)
-    _fit(check, [_tool_stage(check, written, corpora)], TOOL_LEARNING_RATE)
-    _save_adapter(check, output)
+    scenes = {kind: [_tokenise(check, scene) for scene in read_scenes(kind)] for kind in SCENE_KINDS}
+    late = scenes.pop(LATE_KIND)
+    written = [scene for some in scenes.values() for scene in some]
+    count = WHOLE_EPOCHS + PRUNED_EPOCHS
+    epochs = [written + _logged_scenes(check, corpora, NEAR_MISSES, SELECTION_CASES, seed) for seed in range(count)]
+    batches = [_batches(epoch, seed) for seed, epoch in enumerate(epochs)]
+
+    _fit(check, batches[:WHOLE_EPOCHS], LEARNING_RATE)
+    kept = _units_to_keep(check, random.Random(0).sample(epochs[0], IMPORTANCE_SCENES))
+    check.prune(kept)
+    _fit(check, batches[WHOLE_EPOCHS:], LEARNING_RATE)
+
+    late += random.Random(count).sample(written, REPLAYED_SCENES)
+    late += _logged_scenes(check, corpora, TOOL_NEAR_MISSES, TOOL_SELECTION_CASES, count)
+    before = _adapter_weights(check)
+    _fit(check, [_batches(late, count)], TOOL_LEARNING_RATE)
+
+    # Halfway between the two keeps what the last stage teaches, with fewer false alarms on real agents' calls.
+    adapter = {name: ((before[name] + after) / 2).half() for name, after in _adapter_weights(check).items()}
+    save_file(adapter | {f"{name}.kept": mask for name, mask in kept.items()}, output)
 
 
 def _fit(check: MeaningCheck, epochs: list[list[Scene]], learning_rate: float) -> None:
@@ -72,15 +93,40 @@ def _fit(check: MeaningCheck, epochs: list[list[Scene]], learning_rate: float) -
         say(f"Meaning check: {len(batches)} steps, with a mean loss of {total / len(batches):.3f}")
 
 
-def _tool_stage(check: MeaningCheck, written: list[Scene], corpora: dict[str, Sequence[Dialogue]]) -> list[Scene]:
-    misses = []
-    for seed, (kind, count) in enumerate(TOOL_CASES.items(), EPOCHS):
-        misses += sample_near_misses(corpora["taubench"], count, seed, for_test=False, kinds=[kind])
-    for name, count in ENDING_CASES.items():
-        misses += sample_near_misses(corpora[name][::5], count, EPOCHS, for_test=False, kinds=["giving_up"])
-    logged = [*_examples_of(misses), *islice(_selection_examples(corpora, EPOCHS), 250)]
-    scenes = random.Random(EPOCHS).sample(written, TOOL_SCENES)
-    return _batches(scenes + [_tokenise(check, [example]) for example in logged], EPOCHS)
+def _units_to_keep(check: MeaningCheck, scenes: list[Scene]) -> dict[str, Tensor]:
+    """Choose the heads and neurons that the logits depend on most, and return a mask of each prunable module's inputs.
+
+    Each unit is multiplied by a gate of 1. The squared gradient of that gate tells what losing the unit would change.
+    """
+    gates, hooks = {}, []
+    for number in range(check.backbone.config.num_hidden_layers):
+        for reader in PRUNABLE:
+            name = f"deberta.encoder.layer.{number}.{reader}"
+            module = check.backbone.get_submodule(name)
+            gate = gates[name] = torch.ones(module.in_features, requires_grad=True)
+            hooks.append(module.register_forward_pre_hook(lambda _, inputs, gate=gate: inputs[0] * gate))
+
+    group_sizes = {name: check.head_size if "attention" in name else 1 for name in gates}
+    importance = {name: torch.zeros(len(gate) // group_sizes[name]) for name, gate in gates.items()}
+    for scene in scenes:
+        logits = _logits(check, scene)
+        gradients = torch.autograd.grad(logits @ torch.randn_like(logits), list(gates.values()))
+        total = torch.cat(gradients).square().sum()  # every scene gets an equal say
+        for name, gradient in zip(gates, gradients, strict=True):
+            importance[name] += gradient.view(-1, group_sizes[name]).sum(1).square() / total
+    for hook in hooks:
+        hook.remove()
+
+    kept = {}
+    # A CPU multiplies fastest with sizes that are multiples of 32.
+    for size, share, step in ((check.head_size, KEPT_HEADS, 1), (1, KEPT_NEURONS, 32)):
+        rivals = {name: values for name, values in importance.items() if group_sizes[name] == size}
+        threshold = torch.cat(list(rivals.values())).quantile(1 - share)
+        for name, values in rivals.items():
+            count = step * max(1, round(int((values >= threshold).sum()) / step))
+            ranks = values.argsort(descending=True).argsort()
+            kept[name] = (ranks < count).repeat_interleave(size)
+    return kept
 
 
 def _with_adapter(check: MeaningCheck) -> MeaningCheck:
@@ -94,32 +140,34 @@ def _with_adapter(check: MeaningCheck) -> MeaningCheck:
     return check
 
 
-def _near_miss_examples(corpora: dict[str, Sequence[Dialogue]], seed: int) -> Iterator[Example]:
-    misses = sample_near_misses(corpora["taubench"], CONSENT_CASES, seed, for_test=False, kinds=["consent"])
-    for name, count in NEAR_MISSES_PER_KIND.items():
-        dialogues = random.Random(seed).sample(list(corpora[name]), min(1000, len(corpora[name])))
-        misses += sample_near_misses(dialogues, count, seed, for_test=False, kinds=_FIRST_KINDS)
-    return _examples_of(misses)
+def _logged_scenes(
+    check: MeaningCheck, corpora: Corpora, near_misses: dict[str, dict[str, int]], selection: dict[str, int], seed: int
+) -> list[Scene]:
+    """Draw so many near misses of each kind, and so many cases of selection, from each corpus."""
+    examples: list[Example] = []
+    for name, counts in near_misses.items():
+        examples += _near_miss_examples(corpora[name], counts, seed)
+    rng = random.Random(seed)
+    for name, count in selection.items():
+        examples += _selection_examples(corpora[name], count, rng)
+    return [_tokenise(check, [example]) for example in examples]
 
 
-def _examples_of(misses: list[NearMiss]) -> Iterator[Example]:
-    for miss in misses:
-        # The check sees only the last few messages, so it cannot know what was never said in a long dialogue.
-        if miss.kind != "invented_value" or len(miss.prefix) <= CONTEXT_MESSAGES:
+def _near_miss_examples(dialogues: Sequence[Dialogue], counts: dict[str, int], seed: int) -> Iterator[Example]:
+    dialogues = random.Random(seed).sample(list(dialogues), min(1000, len(dialogues)))
+    for number, (kind, count) in enumerate(counts.items()):
+        for miss in sample_near_misses(dialogues, count, len(KINDS) * seed + number, for_test=False, kinds=[kind]):
             yield Example(list(miss.prefix), [miss.good, miss.bad], [True, False])
 
 
-def _selection_examples(corpora: dict[str, Sequence[Dialogue]], seed: int) -> Iterator[Example]:
+def _selection_examples(dialogues: Sequence[Dialogue], count: int, rng: random.Random) -> Iterator[Example]:
     """Neighbours in these corpora mostly share a topic, so the other replies come from them."""
-    rng = random.Random(seed)
-    for name, count in SELECTION_CASES.items():
-        dialogues = corpora[name]
-        for number in rng.sample(range(3, len(dialogues)), count):
-            index = rng.choice(dialogues[number].actions)
-            *prefix, logged = dialogues[number].messages[: index + 1]
-            others = [other.messages[rng.choice(other.actions)] for other in dialogues[number - 3 : number]]
-            others = [other for other in others if other.text != logged.text]
-            yield Example(prefix, [logged, *others], [True] + [None] * len(others))
+    for number in rng.sample(range(3, len(dialogues)), count):
+        index = rng.choice(dialogues[number].actions)
+        *prefix, logged = dialogues[number].messages[: index + 1]
+        others = [other.messages[rng.choice(other.actions)] for other in dialogues[number - 3 : number]]
+        others = [other for other in others if other.text != logged.text]
+        yield Example(prefix, [logged, *others], [True] + [None] * len(others))
 
 
 def _tokenise(check: MeaningCheck, variants: list[Example]) -> Scene:
@@ -142,10 +190,14 @@ def _batches(scenes: list[Scene], seed: int) -> list[Scene]:
     return batches
 
 
+def _logits(check: MeaningCheck, batch: Scene) -> Tensor:
+    with torch.autocast("cpu", torch.bfloat16, enabled=has_fast_bf16(torch.device("cpu"))):
+        return check([row for row, _ in batch])
+
+
 def _loss(check: MeaningCheck, batch: Scene) -> Tensor:
     """Each labelled reply is classified, and each sound reply must also beat the others of its row."""
-    with torch.autocast("cpu", torch.bfloat16, enabled=has_fast_bf16(torch.device("cpu"))):
-        logits = check([row for row, _ in batch])
+    logits = _logits(check, batch)
     labels = [label for _, labels in batch for label in labels]
     sound, labelled = torch.tensor([label is True for label in labels]), torch.tensor([x is not None for x in labels])
     row_of = torch.tensor([number for number, (_, labels) in enumerate(batch) for _ in labels])
@@ -155,10 +207,10 @@ def _loss(check: MeaningCheck, batch: Scene) -> Tensor:
     return functional.binary_cross_entropy_with_logits(logits[labelled], sound[labelled].float()) + ranking
 
 
-def _save_adapter(check: MeaningCheck, output: Path) -> None:
+def _adapter_weights(check: MeaningCheck) -> dict[str, Tensor]:
     tensors = {f"head.{name}": weight for name, weight in check.head.state_dict().items()}
     for name, module in check.backbone.named_modules():
         if isinstance(module, peft.tuners.lora.Linear):
             tensors[f"{name}.down"] = module.lora_A["default"].weight
             tensors[f"{name}.up"] = LORA_SCALE * module.lora_B["default"].weight
-    save_file({name: tensor.detach().half() for name, tensor in tensors.items()}, output)
+    return {name: tensor.detach().clone() for name, tensor in tensors.items()}

@@ -9,6 +9,7 @@ from pair_agent.dialogue import Message, ToolCall
 from pair_agent.logs.messages import parse_candidate
 
 FOLDER = Path(__file__).parent / "scenes"
+SCENE_KINDS = sorted(path.stem for path in FOLDER.glob("*.txt"))
 _ROLES = {"U": "user", "A": "agent", "T": "tool"}
 
 
@@ -18,13 +19,12 @@ class Example(NamedTuple):
     sound: list[bool | None]
 
 
-def read_scenes() -> Iterator[list[Example]]:
-    """Yield each scene as its one or two variants."""
-    for path in sorted(FOLDER.glob("*.txt")):
-        for scene in path.read_text(encoding="utf-8").strip().split("\n\n"):
-            lines = [line.split(": ", 1) for line in scene.splitlines()]
-            has_variants = "<<" in scene or any(tag[0] in "12" for tag, _ in lines)
-            yield [_variant(lines, number) for number in ("12" if has_variants else "1")]
+def read_scenes(kind: str) -> Iterator[list[Example]]:
+    """Yield each scene of one kind as its one or two variants."""
+    for scene in (FOLDER / f"{kind}.txt").read_text(encoding="utf-8").strip().split("\n\n"):
+        lines = [line.split(": ", 1) for line in scene.splitlines()]
+        has_variants = "<<" in scene or any(tag[0] in "12" for tag, _ in lines)
+        yield [_variant(lines, number) for number in ("12" if has_variants else "1")]
 
 
 def _variant(lines: list[list[str]], number: str) -> Example:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from pair_agent import Reranker, train
-from pair_agent.dialogue import Message
+from pair_agent.dialogue import Message, ToolCall
 from pair_agent.errors import PairError
 from pair_agent.reward.meaning import MeaningCheck
 from tests.reward.shop import call
@@ -37,11 +37,43 @@ def test_our_pass_over_a_context_equals_the_librarys():
     torch.testing.assert_close(check._encode(ids, positions, segments)[:, context], expected, atol=1e-3, rtol=0)
 
 
+def test_pruning_equals_silencing_the_same_units_and_survives_saving(tmp_path):
+    check = MeaningCheck.load(dtype=torch.float32)
+    rows = check.rows(
+        [Message("user", "Two tickets, please.")], [Message("agent", "Two it is."), Message("agent", "No.")]
+    )
+    whole = check(rows)
+    kept = {
+        "deberta.encoder.layer.2.attention.output.dense": torch.arange(384) // 64 % 3 > 0,
+        "deberta.encoder.layer.5.output.dense": torch.arange(1536) % 2 > 0,
+    }
+    for name, mask in kept.items():
+        check.backbone.get_submodule(name).weight.data *= mask
+    silenced = check(rows)
+    check.prune(kept)
+    check.save(tmp_path)
+    loaded = MeaningCheck.load(tmp_path, torch.float32)
+    loaded.head = check.head
+
+    assert not torch.allclose(silenced, whole, atol=1e-2)
+    assert loaded.backbone.deberta.encoder.layer[5].intermediate.dense.weight.shape == (768, 384)
+    torch.testing.assert_close(loaded(rows), silenced, atol=1e-3, rtol=0)
+
+
 def test_a_model_of_other_logs_knows_a_refusal_from_a_yes(checked):
     candidates = [call("cancel_pending_order", order_id="W123"), "Understood, I will leave the order as it is."]
     for answer, best in (("Yes, I confirm.", 0), ("Do NOT cancel my order.", 1)):
         rows = checked.details([*ASKED, {"role": "user", "content": answer}], candidates)
         assert rows[best].soundness > 0.5 > rows[1 - best].soundness
+
+
+def test_only_values_that_no_message_holds_are_marked_however_old_the_message(checked):
+    check = checked.model.meaning
+    prefix = [Message("system", "The customer is in Rome."), Message("user", "Where is my order W4821?")]
+    prefix += [Message("agent", "One moment."), Message("user", "Fine.")] * 5
+    lookup = ToolCall("get_order", '{"id": "W4821", "count": 48}')
+    (row,) = check.rows(prefix, [Message("agent", "It goes from Oslo to *Rome* today.", (lookup,))])
+    assert check.tokenizer.decode(row.ids).endswith("from * Oslo to Rome today. Call get order: id: W4821, count: * 48")
 
 
 def test_a_candidate_is_as_sound_alone_as_among_many_in_any_order(checked):
