@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar, cast
 
 import torch
 from accelerate import PartialState
-from accelerate.utils import gather_object, reduce
+from accelerate.utils import gather_object, parse_flag_from_env, reduce
 from numpy.typing import NDArray
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
@@ -40,6 +40,8 @@ def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 def default_device() -> str:
     """Name an NVIDIA GPU, or else Apple's, or else the CPU. Several processes cannot exchange tensors on Apple's."""
+    if parse_flag_from_env("ACCELERATE_USE_CPU"):
+        return "cpu"
     if torch.cuda.is_available():
         return "cuda"
     return "mps" if torch.backends.mps.is_available() and _launched() == 1 else "cpu"

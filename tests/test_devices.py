@@ -15,8 +15,11 @@ from pair_agent.processes import default_device
 def test_the_default_device_is_the_best_that_can_do_the_job(cuda, mps, processes, chosen, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
+    monkeypatch.delenv("ACCELERATE_USE_CPU", raising=False)
     monkeypatch.setenv("WORLD_SIZE", str(processes))
     assert default_device() == chosen
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    assert default_device() == "cpu"
 
 
 class NoFloat64(TorchFunctionMode):

@@ -104,7 +104,7 @@ class Learner:
         return figures, rollouts
 
     def state_dict(self) -> dict[str, Any]:
-        plain = {"history": self.history, "best": self.best, "best_weights": self.best_weights}
+        plain: dict[str, Any] = {"history": self.history, "best": self.best, "best_weights": self.best_weights}
         plain |= {"worst": self.player.worst, "text_only": self.policy.text_only}
         return plain | {name: part.state_dict() for name, part in self._parts().items()}
 

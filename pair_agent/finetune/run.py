@@ -156,7 +156,9 @@ class Stages:
         config = self.config
         path = self.folder.path / LOGS
         if not path.exists():
-            settings = simulator_settings(config.env) | {"unseen": False} | ({"domain": "both"} if config.keep else {})
+            settings: dict[str, Any] = simulator_settings(config.env) | {"unseen": False}
+            if config.keep:
+                settings["domain"] = "both"
             success = write_logs(SimulateConfig(dialogues=config.simulate, seed=config.seed, **settings), path)
             say(f"Simulated {config.simulate:,} dialogues of the flawed agent; {success:.0%} succeeded.")
         return path

@@ -144,7 +144,7 @@ class PpoTrainer(GRPOTrainer):
         def unlabel(_: Any, args: Any, inputs: dict[str, Any]) -> None:
             inputs["labels"][:, 1:].masked_fill_(sampled == 0, IGNORED)
 
-        return self.model.register_forward_pre_hook(unlabel, with_kwargs=True)
+        return self.learner.policy.model.register_forward_pre_hook(unlabel, with_kwargs=True)
 
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
