@@ -211,9 +211,9 @@ def both_ends(ids: Tokens, budget: int) -> Tokens:
     return ids if len(ids) <= budget else np.concatenate([ids[: budget // 2], ids[-(budget // 2) :]])
 
 
-def round_up(length: int, step: int = 16) -> int:
-    """Round a tensor's length up to a multiple of `step`. A CPU compiles a kernel for each new shape, in about 1 ms."""
-    return -(-length // step) * step
+def round_up(length: int) -> int:
+    """Round a tensor's length up to a multiple of 32. A CPU compiles a kernel for each new shape, in about 1 ms."""
+    return -(-length // 32) * 32
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -273,9 +273,12 @@ def _run_padded(backbone: Any, features: dict[str, Any], mask: Mask, pad: int) -
 
 
 def _run_packed(backbone: Any, features: dict[str, Any], mask: Mask, max_padding: int) -> tuple[Tensor, Tensor]:
-    """Run BERT's own modules on all the tokens in one row. Only attention sees them padded, in a few groups."""
+    """Run BERT's own modules on all the tokens in one row. Only attention sees them padded, in a few groups.
+
+    The rows of `mask` must be sorted by length, so that the groups keep their order.
+    """
     device, count, lengths = backbone.device, int(mask.sum()), mask.sum(1)
-    filler = (0, round_up(count, 32) - count)
+    filler = (0, round_up(count) - count)
     features = features | {"position_ids": mask.nonzero()[1]}
     inputs = {name: to_device(device, np.pad(ids, filler)[None]) for name, ids in features.items()}
     states = backbone.embeddings(**inputs)[0]

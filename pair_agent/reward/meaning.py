@@ -5,7 +5,7 @@ logs can learn that these are wrong. This check is trained once, by `recipes/sta
 
 It is a DeBERTa model of natural language inference, pruned of the heads and neurons that it needs least, with a LoRA
 adapter. Candidates share one pass: each attends to the context and to itself, while the context attends only to itself.
-So a candidate's result does not depend on the others, and the context is paid for once.
+So a candidate's result does not depend on the others, and short candidates pay for the context once.
 """
 
 import re
@@ -20,13 +20,14 @@ import transformers
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
 
 from pair_agent.dialogue import Message
 from pair_agent.logs.values import encodable
 from pair_agent.reward.encoder import has_fast_bf16, loading, quiet, round_up
-from pair_agent.reward.near_misses import edit_values, holds_value
-from pair_agent.reward.text import Floats, cut_middle
+from pair_agent.reward.near_misses import edit_values
+from pair_agent.reward.text import Floats, cut_middle, normalise_numbers
 from pair_agent.starter import MEANING_ADAPTER
 
 BACKBONE = "cross-encoder/nli-deberta-v3-xsmall"
@@ -45,6 +46,8 @@ _MARKUP = re.compile(r'["{}\[\]_*\s]+')
 """JSON's and Markdown's punctuation would take half of the tokens."""
 _NEW_VALUE = "\ue000"
 """This marks a value that no message of the prefix holds. The model reads it as an asterisk, which no text keeps."""
+_WORD = re.compile(r"[^\W_]+(?:[.,]\d+)*")
+_HISTORY_CHARACTERS, _MESSAGE_CHARACTERS = 1_000_000, 12 * MESSAGE_TOKENS
 _HIDDEN = -3e4
 _PREPARING = threading.Lock()
 """Several rerankers may share one check, and the first to use it converts its weights."""
@@ -71,7 +74,7 @@ class MeaningCheck(nn.Module):
         self._cls, self._sep = tokenizer.encode("").ids
         self.head_size: int = backbone.config.hidden_size // backbone.config.num_attention_heads
         self.head = nn.Linear(2 * backbone.config.hidden_size, 1)
-        self._position_cache: list[tuple[Tensor, Tensor]] = []
+        self._prepared: list[tuple[Tensor, Tensor, Tensor]] = []
 
     @classmethod
     def load(cls, name: str | Path = BACKBONE, dtype: torch.dtype = torch.float16) -> Self:
@@ -143,11 +146,10 @@ class MeaningCheck(nn.Module):
         context = [self._cls, *context, self._sep]
 
         # The context is short, so only the mark tells a made-up value from one that was given long ago.
-        history = " ".join(message.text for message in prefix).lower()
+        said = _words(cut_middle(" ".join(message.text for message in prefix), _HISTORY_CHARACTERS))
         rows: list[Row] = []
         for candidate in candidates:
-            marked = edit_values(candidate, lambda value: value if holds_value(history, value) else _NEW_VALUE + value)
-            tokens = [self._cls, *self._tokens(marked), self._sep]
+            tokens = [self._cls, *self._tokens(_mark_new_values(candidate, said)), self._sep]
             if not rows or len(rows[-1].ids) + len(tokens) > len(context) + _ROW_CANDIDATE_TOKENS:
                 rows.append(Row(list(context), list(range(len(context))), [0] * len(context)))
             row = rows[-1]
@@ -158,7 +160,7 @@ class MeaningCheck(nn.Module):
 
     def _tokens(self, message: Message, speaker: str = "") -> list[int]:
         calls = [f"Call {call.name}: {call.arguments}" for call in message.tool_calls]
-        text = cut_middle(" ".join([message.content, *calls]), 12 * MESSAGE_TOKENS)
+        text = cut_middle(" ".join([message.content, *calls]), _MESSAGE_CHARACTERS)
         text = _MARKUP.sub(" ", encodable(text)).replace(" :", ":").replace(" ,", ",").strip()
         text = text.replace(_NEW_VALUE, "* ")
         ids = self.tokenizer.encode(speaker + text, add_special_tokens=False).ids
@@ -201,51 +203,81 @@ class MeaningCheck(nn.Module):
         query, column = visible.flatten(0, 1).nonzero().T
         key = query // width * width + column
         bucket = buckets[positions.flatten()[query] - positions.flatten()[key] + reach] - first_bucket
-        of_query, of_key, of_pair = query * bucket_count + bucket, key * bucket_count + bucket, query * width + column
+        of_distance = torch.stack([query, key])[:, None] * bucket_count + bucket
+        of_pair = query * width + column
 
         embeddings = self.backbone.deberta.embeddings
         states = embeddings.LayerNorm(embeddings.word_embeddings(ids.flatten()).to(embeddings.LayerNorm.weight.dtype))
         scale = (3 * self.head_size) ** -0.5
         for number, layer in enumerate(encoder.layer):
-            attention = layer.attention.self
-            projections = (attention.query_proj, attention.key_proj, attention.value_proj)
-            queries, keys, values = (self._split_heads(project(states)) for project in projections)
-            if self._position_cache:
-                position_queries, position_keys = (part[:, used].contiguous() for part in self._position_cache[number])
-            else:
-                position_queries, position_keys = self._project_positions(attention, used)
-            heads = len(queries)
-            by_position = (queries @ position_keys.mT).flatten(1).gather(1, of_query.expand(heads, -1))
-            by_position += (keys @ position_queries.mT).flatten(1).gather(1, of_key.expand(heads, -1))
-            bias = by_position.new_full((heads, rows * width * width), _HIDDEN)
-            bias.scatter_(1, of_pair.expand(heads, -1), by_position)
+            projected, position_table = self._project(number, states, used)
+            heads = projected.shape[1]
+            # Each query meets the key of its distance from the other token, and each key meets that distance's query.
+            by_distance = (projected[:2] @ position_table.mT).flatten(2)
+            of_query, of_key = by_distance.gather(2, of_distance.expand(-1, heads, -1))
+            bias = by_distance.new_full((heads, rows * width * width), _HIDDEN)
+            bias.scatter_(1, of_pair.expand(heads, -1), of_query + of_key)
 
-            queries, keys, values = (part.view(heads * rows, width, -1) for part in (queries, keys, values))
+            queries, keys, values = projected.view(3, heads * rows, width, -1)
             scores = bias.view(-1, width, width).baddbmm_(queries, keys.mT, beta=scale, alpha=scale)
             attended = (scores.softmax(-1) @ values).view(heads, rows * width, -1).transpose(0, 1).flatten(1)
             states = layer.attention.output(attended, states)
             states = layer.output(layer.intermediate(states), states)
         return states.view(rows, width, -1)
 
-    def _project_positions(self, attention: nn.Module, used: slice) -> tuple[Tensor, Tensor]:
-        table = self.backbone.deberta.encoder.get_rel_embedding()[used]
-        queries, keys = (self._split_heads(attention.get_submodule(name)(table)) for name in ("query_proj", "key_proj"))
-        return queries, keys
+    def _project(self, number: int, states: Tensor, used: slice) -> tuple[Tensor, Tensor]:
+        """Return a layer's queries, keys and values, (3, heads, tokens, head size), and its table of positions."""
+        if self._prepared:
+            weight, bias, position_table = self._prepared[number]
+            return self._split_heads(functional.linear(states, weight, bias), 3), position_table[
+                :, :, used
+            ].contiguous()
+        projections = _projections(self.backbone.deberta.encoder.layer[number])
+        projected = torch.cat([project(states) for project in projections], 1)
+        return self._split_heads(projected, 3), self._position_table(projections, used)
 
-    def _split_heads(self, states: Tensor) -> Tensor:
-        """Turn (tokens, heads * head size) into (heads, tokens, head size)."""
-        return states.unflatten(1, (-1, self.head_size)).transpose(0, 1).contiguous()
+    def _position_table(self, projections: list[nn.Linear], used: slice) -> Tensor:
+        """Return the keys and the queries of relative positions: (2, heads, buckets, head size)."""
+        embeddings = self.backbone.deberta.encoder.get_rel_embedding()[used]
+        to_query, to_key, _ = projections
+        return self._split_heads(torch.cat([to_key(embeddings), to_query(embeddings)], 1), 2)
+
+    def _split_heads(self, states: Tensor, parts: int) -> Tensor:
+        return states.unflatten(1, (parts, -1, self.head_size)).permute(1, 2, 0, 3).contiguous()
 
     def _prepare_for_inference(self) -> None:
-        """Once on each device, choose its fastest precision and project the positions."""
+        """Once on each device, choose its fastest precision, join the projections, and project the positions."""
         device = self.backbone.device
-        if not self._position_cache or self._position_cache[0][0].device != device:
+        if not self._prepared or self._prepared[0][0].device != device:
             words = self.backbone.deberta.embeddings.word_embeddings  # they are only looked up, and so stay small
-            for weight in self.backbone.parameters():
-                if weight is not words.weight:
-                    weight.data = weight.to(torch.bfloat16 if has_fast_bf16(device) else torch.float32)
-            layers = self.backbone.deberta.encoder.layer
-            self._position_cache = [self._project_positions(layer.attention.self, slice(None)) for layer in layers]
+            for parameter in self.backbone.parameters():
+                if parameter is not words.weight:
+                    parameter.data = parameter.to(torch.bfloat16 if has_fast_bf16(device) else torch.float32)
+            prepared = []
+            for projections in map(_projections, self.backbone.deberta.encoder.layer):
+                weight = torch.cat([project.weight for project in projections])
+                bias = torch.cat([project.bias for project in projections])
+                prepared.append((weight, bias, self._position_table(projections, slice(None))))
+            self._prepared = prepared
+
+
+def _words(text: str) -> set[str]:
+    """Return the distinct words in lower case, with equal numbers spelled alike."""
+    return set(normalise_numbers(" ".join(set(_WORD.findall(text.lower())))).split())
+
+
+def _mark_new_values(candidate: Message, said: set[str]) -> Message:
+    """Mark each value that has a word which was not `said`, in the parts of the candidate that the check can read."""
+    calls = tuple(
+        call._replace(arguments=cut_middle(call.arguments, _MESSAGE_CHARACTERS)) for call in candidate.tool_calls
+    )
+    shortened = Message("agent", cut_middle(candidate.content, _MESSAGE_CHARACTERS), calls)
+    return edit_values(shortened, lambda value: value if _words(value) <= said else _NEW_VALUE + value)
+
+
+def _projections(layer: Any) -> list[nn.Linear]:
+    attention = layer.attention.self
+    return [attention.query_proj, attention.key_proj, attention.value_proj]
 
 
 def _keep_units(linear: nn.Module, mask: Tensor, dim: int) -> None:

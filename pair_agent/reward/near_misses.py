@@ -169,7 +169,7 @@ class NearMissMaker:
         if copied:
             match, history = self._rng.choice(copied), _history(prefix)
             for other in self._rng.choices(self._values[_slot(match)] or [match[0]], k=8):
-                if _outline(other) == _outline(match[0]) and not holds_value(history, other):
+                if _outline(other) == _outline(match[0]) and not _holds(history, other):
                     yield match[0], other
                     return
 
@@ -201,7 +201,7 @@ def _values_in(action: Message) -> list[regex.Match[str]]:
 def _copied_values(action: Message, sources: Sequence[Message]) -> list[regex.Match[str]]:
     values = _values_in(action)
     history = _history(sources) if values else ""
-    return [match for match in values if holds_value(history, match[0])]
+    return [match for match in values if _holds(history, match[0])]
 
 
 def edit_values(action: Message, edit: Callable[[str], str]) -> Message:
@@ -245,7 +245,7 @@ def _history(prefix: Sequence[Message]) -> str:
     return " ".join(message.text for message in prefix if message.role != "system").lower()
 
 
-def holds_value(history: str, value: str) -> bool:
+def _holds(history: str, value: str) -> bool:
     """Return whether the value is in the history, and not just as part of a longer number."""
     start, value = -1, value.lower()
     while (start := history.find(value, start + 1)) >= 0:

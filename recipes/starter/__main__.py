@@ -62,7 +62,7 @@ def main() -> None:
     if "meaning" in args.steps:
         with_calls = list(records_with_calls(args.folder / "sgd", {row["id"] for row in records["sgd"]}))
         train_meaning_check(corpora | {"sgd_calls": list(load_logs(with_calls))}, starter.MEANING_ADAPTER)
-    if "model" in args.steps:
+    if "model" in args.steps or "meaning" in args.steps:  # the model holds the check's head, and is calibrated with it
         train_model(records)
 
 

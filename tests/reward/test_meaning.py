@@ -76,6 +76,24 @@ def test_only_values_that_no_message_holds_are_marked_however_old_the_message(ch
     assert check.tokenizer.decode(row.ids).endswith("from * Oslo to Rome today. Call get order: id: W4821, count: * 48")
 
 
+@pytest.mark.parametrize(
+    ("said", "reply", "marked"),
+    [
+        ("Send 1200", "Sending $1,200.00 now.", False),
+        ("Two people", "A table for 2.", False),
+        ("It is 12.5 kg", "That is 5 kg.", True),
+        ("I am planning a trip", "Thanks, Ann.", True),
+        ("0" * 1_000_000, "0 " * 300, True),
+        ("Hello", "word " * 1000 + "room 12", True),
+    ],
+    ids=["amount", "number word", "part of a number", "part of a word", "huge history", "end of a long reply"],
+)
+def test_values_are_compared_whole_and_by_amount(checked, said, reply, marked):
+    check = checked.model.meaning
+    (row,) = check.rows([Message("user", said)], [Message("agent", reply)])
+    assert ("*" in check.tokenizer.decode(row.ids)) == marked
+
+
 def test_a_candidate_is_as_sound_alone_as_among_many_in_any_order(checked):
     candidates = [f"Your order of {count} lamps is {'very ' * count}late." for count in range(24)]
     together = [row.soundness for row in checked.details(ASKED, candidates)]
