@@ -1,7 +1,7 @@
 """Our sampling loop against `generate` of transformers, in CPU seconds: python -m benchmarks.serve_decoder
 
-Each draws 8 replies to the demo's prompt, of up to 40 tokens. Then a small model of random weights plays 128 dialogues
-of 8 turns, as PPO does, with our key-value cache and with the library's.
+Each draws 8 replies to a prompt of four bookings, of up to 40 tokens. Then a small model of random weights plays
+128 dialogues of 8 turns, as PPO does, with our key-value cache and with the library's.
 """
 
 import time
@@ -15,8 +15,10 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from pair_agent.agent import decoder
 from pair_agent.agent.config import DEMO_LLM
+from pair_agent.agent.generator import as_chat
 from pair_agent.agent.local import LocalGenerator
-from pair_agent.ui import desk
+from pair_agent.envs.agents import simulate
+from pair_agent.envs.config import SimulateConfig
 
 SAMPLES, TOKENS = 8, 40
 
@@ -35,11 +37,8 @@ def rollout_seconds() -> float:
 
 
 def main(llm: str = DEMO_LLM, repeats: int = 3) -> None:
-    script, generator = desk.script(), LocalGenerator(llm)
-    messages = [{"role": "system", "content": script.system}]
-    for said, reply in script.examples:
-        messages += [{"role": "user", "content": said}, {"role": "assistant", "content": reply}]
-    messages.append({"role": "user", "content": script.openers[0]})
+    generator, examples = LocalGenerator(llm), simulate(SimulateConfig(dialogues=4, domain="flights", agent="oracle"))
+    messages = as_chat([message for dialogue in examples for message in dialogue.messages])
     inputs = generator.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     model, sampling = generator.model, {"max_new_tokens": TOKENS, "do_sample": True, "top_k": 0}
 

@@ -43,7 +43,7 @@ def serve(
 def chat(
     config: ChatConfig,
     model: Annotated[
-        str | None, typer.Argument(help="A folder that `pair train` wrote. By default, a model of a simulated desk.")
+        str | None, typer.Argument(help="A folder that `pair train` wrote. By default, the starter model.")
     ] = None,
 ) -> None:
     from pair_agent.serve.access import bind, run

@@ -1,20 +1,28 @@
-"""The Chat tab holds a conversation with the agent, and shows each turn's candidates."""
+"""The Chat tab holds a conversation with the agent, and shows each turn's candidates.
 
-import uuid
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+The browser tab keeps the conversation (templates/chat.js) and sends all of it with each call. So the server holds no
+chat that a restart could lose, and stores none until its outcome is marked.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal
 
 import gradio as gr
+import orjson
+from pydantic import BaseModel
+from xxhash import xxh32_hexdigest
 
 from pair_agent.agent.agent import Agent
 from pair_agent.agent.choice import Choice
 from pair_agent.dialogue import Record
+from pair_agent.envs.understanding import claims_booked
 from pair_agent.errors import PairError
 from pair_agent.logs.messages import parse_messages
 from pair_agent.logs.store import Store
-from pair_agent.logs.values import clean
 from pair_agent.ui.config import TEMPERATURE, ChatConfig
-from pair_agent.ui.markup import Row, parts, reporting
+from pair_agent.ui.markup import Row, asset, environment, explain
 
 MAX_CHARACTERS = 4000
 _REASONS = {
@@ -27,107 +35,75 @@ _REASONS = {
     "all_vetoed": "Every candidate was vetoed.",
     "unchecked": "The candidates could not be scored.",
 }
+_parts: Any = environment.get_template("chat.html").module
 
 
-class Turn(NamedTuple):
-    said: str
-    choice: Choice
+class Chat(BaseModel):
+    """The browser sends this with each call."""
 
-    @property
-    def sent(self) -> str:
-        choice = self.choice
-        return choice.text if choice.chosen is None else choice.candidates[choice.chosen].text
-
-    @property
-    def why(self) -> str:
-        return _REASONS[self.choice.reason]
-
-    @property
-    def rows(self) -> list[Row]:
-        rows = []
-        for index, candidate in enumerate(self.choice.candidates):
-            tags = {
-                "sent": index == self.choice.chosen,
-                "first sample": index == 0,
-                f"drawn {len(candidate.samples)} times": len(candidate.samples) > 1,
-                f"broken: {str(candidate.defect).replace('_', ' ')}": bool(candidate.defect),
-                "poor": candidate.poor and not candidate.defect,
-            }
-            rows.append(Row(candidate.text, candidate.details, [tag for tag, applies in tags.items() if applies]))
-        return rows
+    id: str
+    messages: list[Record]
+    n: int
+    temperature: float
+    outcome: Literal[0, 1] | None = None
 
 
-class Chat(NamedTuple):
-    """One browser tab's conversation. It is replaced at each turn, and never changed."""
+def chat_tab(agent: Agent, config: ChatConfig, is_desk: bool) -> None:
+    """The flight desk suggests messages, and asks for the outcome once the agent says that it has booked."""
+    system = [{"role": "system", "content": config.system}] if config.system else []
+    first_temperature = config.temperature or TEMPERATURE
 
-    name: str = ""
-    turns: tuple[Turn, ...] = ()
+    def reply(chat: Chat) -> Record:
+        if (length := len(chat.messages[-1]["content"])) > MAX_CHARACTERS:
+            raise PairError(f"That message has {length:,} characters. Shorten it to {MAX_CHARACTERS:,}.")
+        options = {} if chat.temperature == first_temperature else {"temperature": chat.temperature}
+        choice = agent.reply([*system, *chat.messages], chat.n, **options)
+        return {
+            "message": choice.message,
+            "html": _parts.reply(choice),
+            "candidates": _parts.choice(len(chat.messages) // 2 + 1, _REASONS[choice.reason], _rows(choice)),
+            "closes": is_desk and claims_booked(choice.text),
+        }
 
-    def messages(self, system: str | None) -> list[Record]:
-        messages: list[Record] = [{"role": "system", "content": system}] if system else []
-        for turn in self.turns:
-            messages += [{"role": "user", "content": turn.said}, turn.choice.message]
-        return messages
-
-
-def chat_tab(agent: Agent, config: ChatConfig, openers: Sequence[str] = (), answers: Sequence[str] = ()) -> None:
-    """`openers` are suggested for the first message, and `answers` for the later ones."""
-    state, first_temperature = gr.State(Chat()), config.temperature or TEMPERATURE
-    with gr.Row():
-        with gr.Column():
-            conversation = gr.HTML(parts.conversation([]), max_height=430, autoscroll=True, elem_id="conversation")
-            box = gr.Textbox(
-                label="Your message", show_label=False, placeholder="Your message", submit_btn="Send",
-                max_length=MAX_CHARACTERS, autofocus=True,
-            )  # fmt: skip
-            with gr.Row() as first_row:
-                suggestions = [gr.Button(text, size="sm") for text in openers]
-            with gr.Row(visible=False) as later_row:
-                suggestions += [gr.Button(text, size="sm", min_width=140) for text in answers]
-            with gr.Row():
-                n = gr.Slider(1, max(16, config.n), config.n, step=1, label="N replies")
-                temperature = gr.Slider(0.05, 2, first_temperature, step=0.05, label="Temperature")
-            with gr.Row():
-                resolved, unresolved, new = (
-                    gr.Button(text, size="md", min_width=110) for text in ("Resolved", "Not resolved", "New chat")
-                )
-            saved = gr.HTML(elem_id="saved")
-        with gr.Column():
-            candidates = gr.HTML(parts.turns_candidates([]), elem_id="candidates")
-    outputs = [state, conversation, candidates, box, saved, first_row, later_row]
-
-    def show(chat: Chat) -> tuple[Any, ...]:
-        rows = gr.Row(visible=not chat.turns), gr.Row(visible=bool(chat.turns))
-        return chat, parts.conversation(chat.turns), parts.turns_candidates(chat.turns), "", "", *rows
-
-    @reporting
-    def send(chat: Chat, text: str, n: float, temperature: float) -> Any:
-        if not (text := clean(text or "")):
-            return gr.skip()
-        if len(text) > MAX_CHARACTERS:
-            raise PairError(f"A message may have {MAX_CHARACTERS:,} characters at most.")
-        messages = [*chat.messages(config.system), {"role": "user", "content": text}]
-        options = {} if temperature == first_temperature else {"temperature": temperature}
-        turn = Turn(text, agent.reply(messages, int(n), **options))
-        return show(Chat(chat.name or f"chat-{uuid.uuid4().hex}", (*chat.turns, turn)))
-
-    @reporting
-    def save(chat: Chat, outcome: int) -> str:
-        if not chat.turns:
+    def save(chat: Chat) -> Record:
+        if not chat.messages:
             raise PairError("There is no conversation to save yet.")
-        *history, reply = parse_messages(chat.messages(config.system))
+        # A chat that has gone on since it was marked is saved as a branch, beside what the first mark was about.
+        name = f"chat-{chat.id}~{xxh32_hexdigest(orjson.dumps(chat.messages))}"
+        *history, last = parse_messages([*system, *chat.messages])
         store = Store(config.record)
-        store.add_turn(chat.name, history, reply)
-        store.set_outcome(chat.name, outcome)
+        store.add_turn(name, history, last)
+        store.set_outcome(name, chat.outcome)
         config.save_beside(config.record)
-        verdict = "resolved" if outcome else "not resolved"
-        return parts.note(f"Saved as {verdict}. To learn from such chats: pair train {config.record} -o MODEL")
+        return {"html": _parts.saved(chat.outcome, str(config.record))}
 
-    # One at a time, so that each event sees the state that the last one left.
-    queue: dict[str, Any] = {"concurrency_id": "chat", "api_visibility": "private", "show_progress_on": box}
-    box.submit(send, [state, box, n, temperature], outputs, **queue)
-    for button in suggestions:
-        button.click(send, [state, button, n, temperature], outputs, **queue)
-    resolved.click(lambda chat: save(chat, 1), state, saved, **queue)
-    unresolved.click(lambda chat: save(chat, 0), state, saved, **queue)
-    new.click(lambda: show(Chat()), None, outputs, **queue)
+    markup = _parts.tab(config.n, first_temperature, is_desk)
+    gr.HTML(markup, js_on_load=asset("chat.js"), server_functions=[_for_browser(reply), _for_browser(save)])
+
+
+def _for_browser(handler: Callable[[Chat], Record]) -> Callable[[Record], Any]:
+    """Give a handler threads of its own, so that saving never waits behind replies, and return its errors as text."""
+    threads = ThreadPoolExecutor(32)
+
+    async def call(chat: Record) -> Record:
+        try:
+            return await asyncio.wrap_future(threads.submit(handler, Chat(**chat)))
+        except Exception as error:
+            return {"error": explain(error)}
+
+    call.__name__ = handler.__name__
+    return call
+
+
+def _rows(choice: Choice) -> list[Row]:
+    rows = []
+    for index, candidate in enumerate(choice.candidates):
+        tags = {
+            "sent": index == choice.chosen,
+            "first sample": index == 0,
+            f"drawn {len(candidate.samples)} times": len(candidate.samples) > 1,
+            f"broken: {str(candidate.defect).replace('_', ' ')}": bool(candidate.defect),
+            "poor": candidate.poor and not candidate.defect,
+        }
+        rows.append(Row(candidate.text, candidate.details, [tag for tag, applies in tags.items() if applies]))
+    return rows

@@ -18,13 +18,13 @@ class ChatConfig(AgentConfig, GeneratorConfig):
     port: int = Field(default=7860, ge=0, le=65535)
     """0 takes any free port."""
     system: str | None = None
-    """The system prompt. Without one, the demo model brings a flight desk's, with example turns."""
+    """The system prompt. With neither one nor a model, the agent works at a flight desk."""
     always_n: bool = True
     """Draw all --n samples at every turn, so that the page has them to show."""
     temperature: float | None = Field(default=None, gt=0, le=2)
     """Where the page's control starts. By default it is 0.85. An upstream then gets none until the control is moved."""
     max_tokens: PositiveInt | None = None
-    """The longest reply. By default it is 40 with the demo model, 256 with another local one, and an upstream's own."""
+    """The longest reply. By default it is 60 at the desk, 256 with another local model, and an upstream's own."""
     record: Path = Path("runs/chats.sqlite")
     """Where a chat is saved once it is marked as resolved or not."""
     seed: int | None = Field(default=None, ge=0, lt=2**32)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from importlib import resources
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import gradio as gr
@@ -40,17 +41,27 @@ parts: Any = environment.get_template("parts.html").module
 """Each macro of the template, as a function."""
 
 
+def asset(name: str) -> str:
+    """Read a style sheet or a script that lies among the templates."""
+    return resources.files(__package__).joinpath("templates", name).read_text(encoding="utf-8")
+
+
+def explain(error: Exception) -> str:
+    """Return an error's message for the page. It may quote a conversation, so it stays out of the log."""
+    if isinstance(error, PairError):
+        return str(error)
+    log_failure("The demo failed", error)
+    return f"{type(error).__name__}: {error}"
+
+
 def reporting(handler: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Show a handler's error in the page, and keep its message, which may quote a conversation, out of the log."""
+    """Show a handler's error in a toast, which leaves by itself."""
 
     @functools.wraps(handler)
     def handle(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         try:
             return handler(*arguments, **keywords)
         except Exception as error:
-            if not isinstance(error, PairError):
-                log_failure("The demo failed", error)
-            message = str(error) if isinstance(error, PairError) else f"{type(error).__name__}: {error}"
-            raise gr.Error(str(literal(message)), duration=None, print_exception=False) from None
+            raise gr.Error(str(literal(explain(error))), print_exception=False) from None
 
     return handle

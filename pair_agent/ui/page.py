@@ -1,7 +1,6 @@
 """`pair chat`: the demo's page, as an application that is closed to other sites and contacts none."""
 
 import os
-from importlib import resources
 
 import gradio as gr
 from fastapi import FastAPI
@@ -12,11 +11,11 @@ from pair_agent.agent.config import DEMO_LLM, AgentConfig
 from pair_agent.rerank.reranker import Reranker
 from pair_agent.reward.io import read_summary
 from pair_agent.serve.access import Guard
-from pair_agent.ui import desk
 from pair_agent.ui.chat_tab import chat_tab
 from pair_agent.ui.config import PASSWORD_VARIABLE, ChatConfig
+from pair_agent.ui.desk import demo_generator
 from pair_agent.ui.inspect_tab import inspect_tab
-from pair_agent.ui.markup import parts
+from pair_agent.ui.markup import asset, parts
 from pair_agent.ui.review_tab import review_tab
 
 _POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'none'"
@@ -25,17 +24,17 @@ _UPLOAD_LIMIT = "50mb"
 
 
 def build_page(model: str | None, config: ChatConfig, password: str | None = None) -> ASGIApp:
-    """Without a `model`, the page has the booking desk's, which is trained if need be."""
+    """Without a `model`, the starter scores. Without a system prompt either, the agent works at a flight desk."""
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
-    script = desk.Script() if model else desk.script()
-    generator = script.generator(config)  # first, so that a bad name does not wait for the training
-    reranker = Reranker.load(model or desk.trained_model())
+    is_desk = not (model or config.system)
+    reranker, generator = Reranker.load(model or "starter"), demo_generator(config, is_desk)
     agent = Agent(reranker, generator, **config.model_dump(include=set(AgentConfig.model_fields)))
+    llm = config.llm or DEMO_LLM.partition("/")[2] + (", tuned on simulated bookings," if is_desk else "")
 
     with gr.Blocks(title="PAIR", analytics_enabled=False, delete_cache=(600, 3600)) as page:
-        gr.HTML(parts.about(config.llm or DEMO_LLM, read_summary(reranker.folder), script.advice), elem_id="about")
+        gr.HTML(parts.about(llm, read_summary(reranker.folder), is_desk), elem_id="about")
         with gr.Tab("Chat"):
-            chat_tab(agent, config, script.openers, script.answers)
+            chat_tab(agent, config, is_desk)
         with gr.Tab("Inspect", render_children=True):
             inspect_tab(agent)
         with gr.Tab("Review"):
@@ -45,7 +44,7 @@ def build_page(model: str | None, config: ChatConfig, password: str | None = Non
         page,
         "",
         theme=gr.themes.Default(primary_hue="blue", font=["system-ui", "sans-serif"], font_mono=["monospace"]),
-        css=resources.files(__package__).joinpath("templates/page.css").read_text(encoding="utf-8"),
+        css=asset("page.css"),
         max_file_size=_UPLOAD_LIMIT,
         footer_links=[],
         run_history=False,

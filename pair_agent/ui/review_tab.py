@@ -9,7 +9,6 @@ import json
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ from pair_agent.evaluate.review import Row, check_ratings, choose_turns, ratings
 from pair_agent.logs.corpus import Logs
 from pair_agent.logs.load import load_logs
 from pair_agent.rerank.reranker import Reranker
-from pair_agent.ui.markup import environment, reporting
+from pair_agent.ui.markup import asset, environment, reporting
 from pair_agent.ui.uploads import for_visitors, logs_inputs, read_uploads
 
 _PICKS = [
@@ -112,7 +111,7 @@ def review_tab(reranker: Reranker) -> None:
                 resume = gr.UploadButton("Open a sheet")
             picking_notes = gr.HTML(elem_id="picking-notes")
         with gr.Column(scale=3):
-            gr.HTML(_parts.desk(), css_template=_asset("review.css"), js_on_load=_asset("review.js"), elem_id="desk")
+            gr.HTML(_parts.desk(), css_template=asset("review.css"), js_on_load=asset("review.js"), elem_id="desk")
             with gr.Row():
                 download = gr.Button("Download the sheet", variant="primary", size="md")
                 check = gr.Button("Check the model", size="md")
@@ -144,7 +143,3 @@ def review_tab(reranker: Reranker) -> None:
     on(check.click, partial(check_model, reranker), [files, flags, sheet], sheet_notes)
     on(download.click, download_sheet, [sheet], sheet_notes, then="save")
     on(simulated.click, download_logs, [], sheet_notes, then="save")
-
-
-def _asset(name: str) -> str:
-    return resources.files(__package__).joinpath("templates", name).read_text(encoding="utf-8")

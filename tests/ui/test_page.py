@@ -1,80 +1,67 @@
-import shutil
 import sys
 from pathlib import Path
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from pair_agent import load_logs
-from tests.agent.conftest import ASKED_TWICE, DATE_KNOWN, USEFUL
+from pair_agent.envs.understanding import understand
 from tests.serve.conftest import launched
+from tests.ui.test_chat_tab import mark, messages, saved, say, send
 
 pytestmark = pytest.mark.slow
-expect.set_options(timeout=60_000)
 
 APP = Path(__file__).parents[2] / "app.py"
-OPENING, WHEN, DATE = (message["content"] for message in DATE_KNOWN)
 MARKUP = "<img src=/x onerror=alert(1)> ![a](/y) **b** ${7*7} {{value}} `c` @children &amp;"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+def test_with_no_arguments_a_booking_goes_past_the_yes_and_is_saved(page, tmp_path):
+    with launched(sys.executable, APP, "--port", 0, "--seed", 0, cwd=tmp_path) as (_, url):
+        page.goto(url)
+        say(page, "I need a flight from Boston to Oslo on March 14 for 3 people.")
+        read_back = understand(messages(page).last.inner_text(), "flights")
+        assert read_back.confirms and list(read_back.states.values()) == ["Boston", "Oslo", "March 14", "3"]
+        expect(page.locator("#question")).to_be_hidden()
+
+        page.get_by_role("button", name="Yes, go ahead.").click()
+        expect(messages(page).last).to_contain_text("is booked")
+        expect(page.locator("#question")).to_be_in_viewport()
+        mark(page, "Resolved")
+        expect(page.locator("#question")).to_be_hidden()
+        assert saved(tmp_path / "runs/chats.sqlite") == [
+            ([text.strip() for text in messages(page).all_inner_texts()], 1)
+        ]
 
 
-def say(page, text):
-    turns = page.locator("#conversation .pair-agent")
-    before = turns.count()
-    page.get_by_placeholder("Your message").fill(text)
-    page.keyboard.press("Enter")
-    expect(turns).to_have_count(before + 1)
-
-
-def test_two_tabs_chat_save_and_inspect_behind_a_password(browser, model_folder, upstream, tmp_path, monkeypatch):
+def test_two_tabs_behind_a_password_keep_their_chats_over_a_restart(
+    page, model_folder, upstream, tmp_path, monkeypatch
+):
     monkeypatch.setenv("PAIR_PASSWORD", "sesame")
-    flags = ["--port", 0, "--upstream", upstream.url, "--llm", "m", "--n", 2, "--retries", 0]
-    with (
-        (tmp_path / "stderr").open("w") as log,
-        launched(sys.executable, APP, model_folder, *flags, cwd=tmp_path, stderr=log) as (_, url),
-    ):
-        assert httpx.get(f"{url}/config", timeout=60).status_code == 401
-        context = browser.new_context(http_credentials={"username": "", "password": "sesame"})
-        fetched = []
-        context.on("response", lambda response: fetched.append(response.url))
-        first, second = context.new_page(), context.new_page()
-        for page in (first, second):
-            page.goto(url)
-            expect(page.locator("#about")).to_contain_text("was trained on")
+    command = [sys.executable, APP, model_folder, "--upstream", upstream.url, "--llm", "m", "--port"]
+    upstream.replies = lambda body: [body["messages"][-1]["content"]]
+    context = page.context.browser.new_context(http_credentials={"username": "", "password": "sesame"})
+    fetched = []
+    context.on("response", lambda response: fetched.append(response.url))
+    first, second = context.new_page(), context.new_page()
 
-        upstream.replies = ["Glad I could help, bye!", WHEN]
-        say(first, OPENING)
-        upstream.replies = [MARKUP]
-        say(second, MARKUP)
-        upstream.replies = [ASKED_TWICE, USEFUL]
-        say(first, DATE)
-        expect(first.locator("#conversation .pair-message")).to_have_text([OPENING, WHEN, DATE, USEFUL])
-        expect(first.locator(".pair-without").last).to_contain_text(ASKED_TWICE)
-        expect(first.locator("details[open] .pair-text")).to_have_text([USEFUL, ASKED_TWICE])
-        expect(second.locator("#conversation .pair-message")).to_have_text([MARKUP, MARKUP])
-        assert upstream.bodies[-1]["messages"] == DATE_KNOWN
+    with (tmp_path / "stderr").open("w") as log:
+        with launched(*command, 0, cwd=tmp_path, stderr=log) as (_, url):
+            assert httpx.get(f"{url}/config", timeout=60).status_code == 401
+            for tab, text in ((first, "Oslo"), (second, MARKUP)):
+                tab.goto(url)
+                say(tab, text)
+        send(first, "Lima")
+        expect(first.locator("#notice")).to_contain_text("cannot be reached")
 
-        upstream.faults = [(500, {"error": {"message": MARKUP}})] * 2
-        second.get_by_placeholder("Your message").fill("Kept")
-        second.keyboard.press("Enter")
-        expect(second.get_by_text(f"failed (500): {MARKUP}")).to_be_visible()
-        expect(second.get_by_placeholder("Your message")).to_have_value("Kept")
+        with launched(*command, url.rpartition(":")[2], cwd=tmp_path, stderr=log):
+            expect(messages(first)).to_have_text(["Oslo", "Oslo", "Lima", "Lima"])
+            second.reload()
+            expect(messages(second)).to_have_text([MARKUP, MARKUP])
+            mark(first, "Resolved")
+            mark(second, "Not resolved")
+            assert saved(tmp_path / "runs/chats.sqlite") == [(["Oslo", "Oslo", "Lima", "Lima"], 1), ([MARKUP] * 2, 0)]
+            assert context.request.get(f"{url}/gradio_api/file={tmp_path}/runs/chats.sqlite").status == 403
 
-        assert not (tmp_path / "runs").exists()
-        for page, button in ((first, "Resolved"), (second, "Not resolved")):
-            page.get_by_role("button", name=button, exact=True).click()
-            expect(page.locator("#saved")).to_contain_text(f"Saved as {button.lower()}")
-        saved = [([m.text for m in d.messages], d.outcome) for d in load_logs(tmp_path / "runs/chats.sqlite")]
-        assert saved == [([OPENING, WHEN, DATE, USEFUL], 1), ([MARKUP, MARKUP], 0)]
-
-        assert context.request.get(f"{url}/gradio_api/file={tmp_path}/runs/chats.sqlite").status == 403
-        assert all(address.removeprefix("blob:").startswith(url) for address in fetched)
-        assert not {f"{url}/x", f"{url}/y"} & set(fetched)
-        context.close()
+    assert all(address.removeprefix("blob:").startswith(url) for address in fetched)
+    assert not {f"{url}/x", f"{url}/y"} & set(fetched)
     assert not any(secret in (tmp_path / "stderr").read_text() for secret in ("sesame", "Oslo", "onerror"))
