@@ -31,7 +31,7 @@ KINDS = {
 MAX_TURNS = 50
 _VALUE = regex.compile(
     r'(?<="\s?:\s?\[?")[^"\\]{1,40}(?=")'  # a tool call's argument
-    r"|(?<![A-Za-z\d_])[A-Za-z_]{0,20}\d\w{0,20}?(?:[:./-]\d+){0,3}(?![A-Za-z\d_])"  # a number, date, time or id
+    r"|(?<![A-Za-z\d_])[A-Za-z_]{0,20}\d\w{0,20}?(?:[:./-]\d+|,\d{3}){0,3}(?![A-Za-z\d_])"  # a number, date, time or id
     r"|(?<=[\p{Ll}\d,] )\p{Lu}\p{L}+(?: \p{Lu}\p{L}+){0,4}"  # a name in mid-sentence
 )
 _REACH = 1500
