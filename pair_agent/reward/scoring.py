@@ -22,6 +22,8 @@ RISK_WEIGHTS = np.array([1.0, 1.0, 1.5])
 _MEANING_WEIGHT = 3.0
 _UNFAMILIAR, _UNFAMILIAR_DISCOUNT = 1.0, 0.95
 """The fit loses this much of its say as the newest message passes this many deviations of novelty."""
+_FAMILIAR_OFFSET = 2.5
+"""After a familiar message the logs know what fits, so the meaning check must be this much surer of a flaw."""
 
 
 class Signals(NamedTuple):
@@ -85,9 +87,9 @@ class Calibration(BaseModel):
         trusted = self.trust * signals.advantage
         fit_weight: Floats | float = self.fit_weight
         # After unfamiliar words the fit only guesses, and the check knows better. A tool's results are often odd.
+        strangeness = expit(2 * (self._deviations(2 * signals.prefix_novelty) - _UNFAMILIAR))
         if signals.soundness is not None and not signals.after_tool:
-            strangeness = self._deviations(2 * signals.prefix_novelty) - _UNFAMILIAR
-            fit_weight *= 1 - _UNFAMILIAR_DISCOUNT * expit(2 * strangeness)
+            fit_weight *= 1 - _UNFAMILIAR_DISCOUNT * strangeness
         fields = {
             "score": network_score(fit_logit - self.typical_fit, trusted, fit_weight, self.fit_bonus),
             "advantage": self.advantage_mean + self.advantage_scale * trusted,
@@ -99,7 +101,8 @@ class Calibration(BaseModel):
             fields["score"] -= fields["call_cost"]
         if signals.soundness is not None:
             fields["soundness"] = expit(signals.soundness)
-            fields["score"] -= meaning_cost(signals.soundness + self.soundness_offset)
+            offset = self.soundness_offset + _FAMILIAR_OFFSET * (1 - strangeness)
+            fields["score"] -= meaning_cost(signals.soundness + offset)
         return fields
 
     def _deviations(self, novelty: Floats) -> Floats:

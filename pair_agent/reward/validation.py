@@ -323,9 +323,9 @@ def soundness_offset(logits: Floats, of_outcomes: Evidence | None) -> float:
     It does so where it doubts many of those, as it then does not understand the logs. It also does so as far as the
     advantage predicts outcomes, as the logs then know better than a general check which replies work.
     """
-    doubt = max(0.0, -1 - float(np.quantile(logits, 0.1)))
+    doubt = max(0.0, -0.5 - float(np.quantile(logits, 0.1)))
     own_knowledge = of_outcomes.correlation if of_outcomes and of_outcomes.trust else 0.0
-    return min(1.5 * doubt + 10 * own_knowledge, 6.0)
+    return min(2.5 * doubt + 10 * own_knowledge, 6.0)
 
 
 def fit_platt(logged: Floats, others: Floats) -> tuple[float, float]:

@@ -50,6 +50,11 @@ def test_the_fit_decides_after_a_familiar_message_and_the_meaning_check_after_a_
     assert plain > echo
 
 
+def test_after_a_familiar_message_only_a_clear_flaw_outweighs_the_fit():
+    doubted, flawed, ill_fitting = scores([2, 2, -2.5], soundness=[-1, -5, 5], prefix_novelty=-0.5)
+    assert doubted > ill_fitting > flawed
+
+
 def test_avoiding_a_call_gains_nothing_over_a_typical_one():
     talk, typical, safe, risky = call_cost(np.array([[np.nan] * 3, [0] * 3, [-3] * 3, [3] * 3]), np.ones(3))
     assert safe < talk == typical == 0 < risky
