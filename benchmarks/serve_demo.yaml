@@ -1,5 +1,5 @@
-# What the customers of serve_demo.py say. The wording is model-written. Those of `development` were used to write the
-# demo's prompt, and those of `test` give its figure. `inline` details follow a `wish` in the same sentence.
+# What the customers of serve_demo.py say. The wording is model-written. Those of `development` are for work on the
+# demo, and those of `test` give its figure. `inline` details follow a `wish` in the same sentence.
 
 cities: [Atlanta, Bangkok, Barcelona, Cape Town, Copenhagen, Delhi, Dubai, Edinburgh, Helsinki, Hong Kong, Houston, Istanbul,
   Lagos, Melbourne, Milan, Montreal, Munich, New York, Osaka, Singapore, Toronto, Warsaw, Zurich]

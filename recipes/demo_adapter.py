@@ -38,7 +38,7 @@ class Customer(Booking):
 
 
 class CasualCustomer(Customer):
-    """This customer opens in one sentence, and may travel alone, name a weekday, or use no capitals."""
+    """This customer is brief, and may travel alone, name a weekday, or use no capitals."""
 
     def __init__(self, seed: str, domain: str) -> None:
         super().__init__(seed, domain)
@@ -53,6 +53,7 @@ class CasualCustomer(Customer):
         return self._rng.choice(["Just me.", "Only me.", "I travel alone."]) if self.goal[slot] == "1" else stock
 
     def typed(self) -> list[Message]:
+        self.messages[-1] = Message("user", self._rng.choice(["Yes", "Yes.", "Yep", "Sure", self.messages[-1].text]))
         date = self._rng.choice([self.goal["date"], self._rng.choice(DAYS)])
         is_lower_case, messages = self._rng.random() < 0.5, []
         for message in self.messages:

@@ -70,6 +70,7 @@ def chat(page, model_folder, upstream, record, gate):
 @pytest.mark.parametrize("width, height", [(1280, 720), (390, 664)])
 def test_the_newest_reply_and_the_message_box_stay_in_view(chat, width, height):
     chat.set_viewport_size({"width": width, "height": height})
+    expect(box(chat)).to_be_in_viewport(ratio=0.99)
     for turn in range(1, 8):
         say(chat, f"Message {turn}, which is long enough to take a second line on the screen of a phone.")
         expect(messages(chat).last).to_be_in_viewport(ratio=0.99)
