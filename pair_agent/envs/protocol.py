@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, Protocol, TypeVar
 
-from pair_agent.agent.generator import as_chat
+from pair_agent.agent.generator import SampledText, as_chat
 from pair_agent.agent.samples import read_sample
 from pair_agent.dialogue import Dialogue, Message, Record
 from pair_agent.errors import PairError
-from pair_agent.logs.content import tool_schemas
+from pair_agent.logs.content import tool_schemas, tools_as_json
 from pair_agent.logs.corpus import SPLITS
 from pair_agent.logs.messages import parse_candidate, parse_messages
-from pair_agent.logs.values import to_json
 
 Split = Literal["train", "validation", "test"]
 Reply = str | Message
@@ -49,7 +48,7 @@ class EpisodeProtocol(Protocol):
 
 def as_action(reply: Reply | Record) -> Message:
     """Return what a reply says and calls."""
-    if hasattr(reply, "choice"):
+    if isinstance(reply, SampledText):
         return read_sample(reply.choice, {}).action
     return parse_candidate(reply)
 
@@ -58,6 +57,14 @@ def tools_of(episode: Any) -> Record:
     """Return the part of a request to a language model that offers an episode's tools. Without any, it is empty."""
     schemas = tool_schemas(list(episode.tools))
     return {"tools": [{"type": "function", "function": schema} for schema in schemas]} if episode.tools else {}
+
+
+def worst_outcome(outcomes: Iterable[float | None]) -> float:
+    """Return what a stalled episode earns: the lowest of these outcomes, or 0 if that is lower.
+
+    With a fixed 0 and outcomes of -1 and 1, stalling until the limit on turns would beat failing.
+    """
+    return min([0.0, *filter(None, outcomes)])
 
 
 class Episode:
@@ -70,7 +77,7 @@ class Episode:
         if missing := [each for each in ("messages", "done", "step") if not hasattr(source, each)]:
             raise PairError(f"The environment {name} has no `{missing[0]}`. See docs/simulator.md.")
         self.messages = self._read()
-        self.tools = tuple(map(to_json, tool_schemas(getattr(source, "tools", None))))
+        self.tools = tools_as_json(getattr(source, "tools", None), named_only=True)
         if self.done:
             raise PairError(f"The environment {name} was done before the agent's first turn (seed {seed}).")
 
@@ -84,6 +91,11 @@ class Episode:
         declared = hasattr(type(self.source), "success")  # a default would hide the errors inside a property
         value: Any = self.source.success if declared else getattr(self.source, "success", None)
         return 0.0 if value is None and not self.done else self._number("success", value)
+
+    @property
+    def stalled(self) -> bool:
+        """This says whether it was stopped before it had an outcome other than 0. It then earns `worst_outcome`."""
+        return not (self.done or self.success)
 
     @property
     def measures(self) -> dict[str, float]:

@@ -11,7 +11,7 @@ from pair_agent.envs.agents import Chooser, first_sample, oracle_choice, pick, r
 from pair_agent.envs.booking import Booking
 from pair_agent.envs.config import AgentName
 from pair_agent.envs.load import load_environment
-from pair_agent.envs.protocol import Environment, Episode, Reply, as_action, play_episodes
+from pair_agent.envs.protocol import Environment, Episode, Reply, as_action, play_episodes, worst_outcome
 from pair_agent.envs.samplers import EPISODES_AT_ONCE, REPLY_TOKENS, LlmSampler, likeliest
 from pair_agent.errors import PairError
 from pair_agent.evaluate.config import AbConfig, EvalConfig
@@ -190,14 +190,14 @@ def _play_arm(
             episodes = env.start(seeds[start : start + EPISODES_AT_ONCE])
             turn_counts = play_episodes(episodes, best_of_n, config.max_turns, env.step, advance)
             for episode, turns in zip(episodes, turn_counts, strict=True):
-                stalled = not (episode.done or episode.success)
-                conversations.append(Conversation(None if stalled else episode.success, turns, episode.measures))
+                outcome = None if episode.stalled else episode.success
+                conversations.append(Conversation(outcome, turns, episode.measures))
     return conversations
 
 
 def _fail_stalled(arms: list[list[Conversation]]) -> None:
     """Give episodes that were stopped without an outcome the worst of any arm, so that stalling never beats failing."""
-    worst = min(0.0, *(each.outcome or 0.0 for arm in arms for each in arm))
+    worst = worst_outcome(each.outcome for arm in arms for each in arm)
     for arm in arms:
         arm[:] = [each._replace(outcome=worst) if each.outcome is None else each for each in arm]
 

@@ -7,9 +7,8 @@ from typing import Literal, Self
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from pair_agent.errors import PairError
-from pair_agent.logs.content import tool_schemas
+from pair_agent.logs.content import tools_as_json
 from pair_agent.logs.options import LogOptions
-from pair_agent.logs.values import to_json
 
 TINY, LOGGED = "tiny", "logged"
 Dialogues = Literal["successful", "all"]
@@ -44,12 +43,12 @@ class PolicyOptions(LogOptions):
         if self.tools is None:
             return ()
         try:
-            schemas = list(tool_schemas(json.loads(Path(self.tools).expanduser().read_bytes())))
+            tools = tools_as_json(json.loads(Path(self.tools).expanduser().read_bytes()), named_only=True)
         except (OSError, ValueError) as error:
             raise PairError(f"Cannot read --tools {self.tools} as JSON: {error}") from None
-        if not any("name" in schema for schema in schemas):
+        if not tools:
             raise PairError(f"--tools {self.tools} must hold a list of tools, each with a name and parameters.")
-        return tuple(map(to_json, schemas))
+        return tools
 
 
 class SftConfig(PolicyOptions):

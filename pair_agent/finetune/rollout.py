@@ -8,7 +8,7 @@ import torch
 
 from pair_agent.agent.decoder import Transcript, Turn, add_replies
 from pair_agent.dialogue import Dialogue, Message
-from pair_agent.envs.protocol import Environment, Episode, Split, play_episodes
+from pair_agent.envs.protocol import Environment, Episode, Split, play_episodes, worst_outcome
 from pair_agent.finetune.config import PpoConfig
 from pair_agent.finetune.policy import Policy
 from pair_agent.finetune.processes import map_sharded
@@ -34,10 +34,7 @@ class Rollout:
 
 
 class Player:
-    """This plays the policy's episodes, and gives the worst outcome to those that were stopped without one.
-
-    With a fixed 0 and outcomes of -1 and 1, stalling until the limit on turns would beat failing.
-    """
+    """This plays the policy's episodes, and gives the worst outcome to those that were stopped without one."""
 
     def __init__(self, policy: Policy, config: PpoConfig) -> None:
         self.policy = policy
@@ -57,8 +54,8 @@ class Player:
 
         self.policy.model.eval()
         rollouts = map_sharded(seeds, play_share)
-        outcomes = [rollout.dialogue.outcome or 0.0 for rollout in rollouts]
-        self.worst[env.name] = min([self.worst.get(env.name, 0.0), *outcomes])
+        outcomes = [rollout.dialogue.outcome for rollout in rollouts]
+        self.worst[env.name] = worst_outcome([self.worst.get(env.name), *outcomes])
         for rollout in rollouts:
             if rollout.stalled:
                 rollout.dialogue = replace(rollout.dialogue, outcome=self.worst[env.name])
@@ -119,4 +116,4 @@ def _rollout(transcript: Transcript, episode: Episode, actions: list[int], judge
     )
     outcome = episode.success if judged else None
     dialogue = Dialogue(f"{episode.name} {episode.seed}", messages, outcome, tools=episode.tools)
-    return Rollout(transcript.ids, transcript.turns, dialogue, not episode.done, not episode.done and outcome == 0)
+    return Rollout(transcript.ids, transcript.turns, dialogue, not episode.done, judged and episode.stalled)

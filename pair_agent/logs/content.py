@@ -239,6 +239,11 @@ def tool_schemas(raw: Any) -> Iterator[Record]:
         yield {key: value for key, value in raw.items() if value != "function"}
 
 
+def tools_as_json(raw: Any, named_only: bool = False) -> tuple[str, ...]:
+    """Return tools in the form of `Dialogue.tools`. A model can call only those that have a name."""
+    return tuple(to_json(each) for each in tool_schemas(raw) if not named_only or isinstance(each.get("name"), str))
+
+
 def without_thinking(text: str) -> str:
     """Remove inline thinking from a reply. Tags that are quoted as code stay.
 

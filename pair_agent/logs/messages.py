@@ -18,7 +18,7 @@ from pair_agent.logs.content import (
     is_tool_part,
     plain,
     read_calls_with_ids,
-    tool_schemas,
+    tools_as_json,
     without_thinking,
 )
 from pair_agent.logs.names import CALLERS, Roles, nest, with_nested_fields
@@ -39,7 +39,6 @@ from pair_agent.logs.values import (
     parse_cell,
     scalar,
     shown,
-    to_json,
 )
 from pair_agent.logs.writing import PLAIN
 
@@ -170,7 +169,7 @@ class MessageReader:
         raw = raw if isinstance(raw, str) else parse_cell(raw)
         if raw != self._last_tools[0]:
             check_nesting(raw)
-            self._last_tools = (raw, tuple(map(to_json, tool_schemas(raw))))
+            self._last_tools = (raw, tools_as_json(raw))
         return self._last_tools[1]
 
     def labelled(self, message: Message, fields: Record) -> Message:

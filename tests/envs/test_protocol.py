@@ -121,3 +121,20 @@ def test_an_episode_stops_at_its_end_at_the_limit_or_when_the_agent_has_no_reply
     bookings = [Booking(seed) for seed in replies]
     assert play_episodes(bookings, lambda active: [replies[each.seed] for each in active], max_turns=3) == [1, 3, 0]
     assert [len(booking.messages) for booking in bookings] == [3, 7, 1]
+
+
+@pytest.mark.parametrize(
+    ("tools", "kind"),
+    [({"track": len}, str), ({"name": len}, str), ([len], str), (["track"], str), ([{"name": "track"}], dict)],
+)
+def test_only_a_class_whose_tools_are_named_schemas_is_given_messages(tools, kind):
+    class Desk:
+        messages, done = ({"role": "user", "content": "Hi"},), False
+
+        def step(self, reply):
+            self.reply = reply
+            self.messages += ({"role": "assistant", "content": "Hello"},)
+
+    Desk.tools = tools
+    (episode := Episode("desk", 0, Desk())).step("Hello")
+    assert type(episode.source.reply) is kind and bool(episode.tools) == (kind is dict)
