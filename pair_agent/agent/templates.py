@@ -31,6 +31,8 @@ _TOOLS = [{"name": "probe", "description": MARK, "parameters": _PARAMETERS}]
 _WRITTEN_CALL = re.compile(r"<tool_call>\s*(\{.*?\})\s*</tool_call>", re.DOTALL)
 """This is how Qwen and Hermes write a call, and so does tools.jinja."""
 _TAG_OR_CHARACTER = re.compile(r"<[^<>]*>|.", re.DOTALL)
+TAUGHT_CALLS, _FROM_TRL = "calls_without_tools", "response_template_from_trl"
+"""These flags are saved in tokenizer_config.json."""
 
 
 class TemplateRefusal(PairError):
@@ -81,6 +83,12 @@ class ChatTemplate:
         """These tokens end a turn of text, and a turn of calls."""
         return self.tokenizer.convert_tokens_to_ids([self.end_of_turn, self.end_of_call])
 
+    @property
+    def calls_without_tools(self) -> bool:
+        """This says whether calls are read when no tool is offered: by the model's own schema, or as it was taught."""
+        saved = self.tokenizer.init_kwargs
+        return bool(saved.get(TAUGHT_CALLS)) or (self._has_schema and not saved.get(_FROM_TRL))
+
     def stops(self, model: Any) -> set[int]:
         """Return all the tokens at which sampling from a model stops."""
         own = model.generation_config.eos_token_id
@@ -113,12 +121,15 @@ class ChatTemplate:
         prompt = self.encode(asking)
         for opening in ("", "</think>\n\n"):  # some prompts begin a thought, which the logs do not hold
             ids = self.encode(opening + text) + self.tokenizer.convert_tokens_to_ids([end])
-            if _is_read_back(message, self.read(prompt, ids, tools)):
+            if _is_read_back(message, self._read(prompt, ids, tools, with_calls=True)):
                 return ids
         raise TemplateRefusal("a reply, as the template writes it, does not read back")
 
     def read(self, prompt: Sequence[int], reply: Sequence[int], tools: Any = None) -> Message:
-        """Return what sampled tokens say and call, without thinking. A malformed call stays as text."""
+        """Return what sampled tokens say and call, without thinking. A malformed or unexpected call stays as text."""
+        return self._read(prompt, reply, tools, with_calls=bool(template_tools(tools)) or self.calls_without_tools)
+
+    def _read(self, prompt: Sequence[int], reply: Sequence[int], tools: Any, with_calls: bool) -> Message:
         text = self.tokenizer.decode(reply)
         if self.tokenizer.decode(prompt[-12:]).rstrip().endswith("<think>"):
             text = f"<think>{text}"
@@ -131,6 +142,8 @@ class ChatTemplate:
                 content, calls = _WRITTEN_CALL.sub("", text), list(map(from_json, _WRITTEN_CALL.findall(text)))
             tool_calls = tuple(read_calls(calls, padded=False))
         except (ValueError, TypeError, PairError):
+            content, tool_calls = text, ()
+        if tool_calls and not with_calls:
             content, tool_calls = text, ()
         return Message("agent", self.control.sub("", content).strip(), tool_calls)
 
@@ -228,6 +241,7 @@ def _add_response_template(tokenizer: Any) -> None:
             from trl.chat_template_utils import add_response_schema
 
             add_response_schema(tokenizer)
+            tokenizer.init_kwargs[_FROM_TRL] = True
 
 
 def encode_within(

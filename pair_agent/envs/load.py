@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pair_agent.dialogue import Message
 from pair_agent.envs.booking import Booking
@@ -52,18 +53,20 @@ class _OneTurn:
     tools: list[str]
     done: bool = False
     success: None = None
+    takes_calls: bool = True
+    """PAIR must score a call as a call, also where the logs list no tools."""
 
     def step(self, reply: Any) -> None:
         self.messages.append(as_action(reply))
         self.done = True
 
 
-def logged_prefixes(logs: Logs, tools: tuple[str, ...] = ()) -> Environment:
+def logged_prefixes(logs: Logs, tools: tuple[str, ...] = (), usable: NDArray[np.bool_] | bool = True) -> Environment:
     """Make an environment in which an episode is one reply to a logged prefix of that split, without an outcome.
 
-    `tools` are offered in the dialogues that list none.
+    `tools` are offered in the dialogues that list none. `usable` says which dialogues may be drawn.
     """
-    members = {split: np.flatnonzero(logs.splits == split) for split in SPLITS}
+    members = {split: np.flatnonzero((logs.splits == split) & usable) for split in SPLITS}
     if not len(members["validation"]) and not len(members["test"]):
         raise PairError("These logs have no held-out dialogue to check the policy on. Raise --validation-share.")
 

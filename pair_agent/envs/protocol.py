@@ -105,7 +105,8 @@ class Episode:
 
     def step(self, reply: Reply) -> None:
         action = as_action(reply)
-        self.source.step(as_chat([*self.messages, action])[-1] if self.tools else action.text)
+        takes_calls = self.tools or getattr(self.source, "takes_calls", False)
+        self.source.step(as_chat([*self.messages, action])[-1] if takes_calls else action.text)
         known, self.messages = self.messages, self._read()
         if len(self.messages) <= len(known) or self.messages[len(known)].role != "agent":
             raise PairError(f"In the environment {self.name}, `step` must first append the reply to `messages`.")

@@ -4,7 +4,9 @@ A dialogue's tokens only ever grow: what was sampled is never decoded and tokeni
 rewrite earlier turns. Supervised training uses the same pieces, so it teaches the very format that PPO then samples.
 """
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -14,12 +16,15 @@ from pair_agent.agent.templates import (
     MARK,
     MARKED_ARGUMENTS,
     QUESTION,
+    TAUGHT_CALLS,
     ChatTemplate,
     TemplateRefusal,
     encode_within,
 )
 from pair_agent.agent.turns import arrange
 from pair_agent.dialogue import Dialogue, Message, ToolCall
+from pair_agent.logs.values import shown
+from pair_agent.progress import say
 
 IGNORED = -100
 """This labels the tokens that are not learned."""
@@ -29,6 +34,20 @@ class Chat(ChatTemplate):
     def __init__(self, tokenizer: Any, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(tokenizer, options)
         self._after = lru_cache(4096)(self._tokens_after)
+        for name, value in self.options.items():
+            _set_default(tokenizer, name, value)
+
+    @property
+    def calls_without_tools(self) -> bool:
+        """An environment without tools gets the text as it was written, unless the model was taught such calls."""
+        return bool(self.tokenizer.init_kwargs.get(TAUGHT_CALLS))
+
+    def note_unlisted_calls(self, dialogue: Dialogue) -> bool:
+        """Return whether a dialogue to train on calls tools and lists none. If so, such calls are read from now on."""
+        unlisted = not dialogue.tools and any(message.tool_calls for message in dialogue.messages)
+        if unlisted:
+            self.tokenizer.init_kwargs[TAUGHT_CALLS] = True
+        return unlisted
 
     def opening(self, messages: Sequence[Message], budget: int, tools: Any = None) -> list[int]:
         """Encode all up to the agent's next word. To fit the budget, the oldest exchanges go, and then any tokens.
@@ -71,21 +90,49 @@ class Chat(ChatTemplate):
         return self.encode(end + text)
 
 
+def _set_default(tokenizer: Any, name: str, value: Any) -> None:
+    """Write an option's default into the chat template, so that whatever serves the saved model asks as training did."""
+    default = f"{{% if {name} is not defined %}}{{% set {name} = {json.dumps(value)} %}}{{% endif %}}"
+    if isinstance(templates := tokenizer.chat_template, dict):
+        tokenizer.chat_template = {use: default + text.removeprefix(default) for use, text in templates.items()}
+    else:
+        tokenizer.chat_template = default + templates.removeprefix(default)
+
+
+class LeftOut(dict[str, list[str]]):
+    """These are the ids of the dialogues that the chat template cannot hold, by reason."""
+
+    @contextmanager
+    def if_refused(self, dialogue: Dialogue) -> Iterator[None]:
+        """Leave the block, and note the dialogue, if the template refuses it."""
+        try:
+            yield
+        except TemplateRefusal as refusal:
+            self.setdefault(refusal.args[0], []).append(dialogue.id)
+
+    def report(self, kind: str) -> None:
+        for reason, ids in self.items():
+            say(f"Left out {len(ids):,} of the {kind} dialogues, such as {', '.join(map(shown, ids[:3]))}: {reason}.")
+
+
 def sft_rows(dialogue: Dialogue, chat: Chat, max_tokens: int) -> Iterator[dict[str, list[int]]]:
     """Yield rows of `input_ids` and `labels`, in which each agent turn, and nothing else, is labelled once.
 
     A dialogue that is too long for one row goes on in another, which starts with the tools, and with as much history
-    as fills half of the rest.
+    as fills half of the rest. A long reply of text is cut, but a part of a call would teach a broken one.
     """
     dialogue = replace(dialogue, messages=tuple(arrange(dialogue.messages, chat.can)))
     messages, tools = dialogue.messages, dialogue.tools
     head = chat.head_length(messages, tools)
+    longest_reply = max(max_tokens - head, 0) * 3 // 4
     ids: list[int] = []
     labels: list[int] = []
     last_action = 0
     for action in dialogue.actions:
         reply = chat.reply(messages[action], messages[action - 1].role == "tool", tools)
-        reply = reply[: max(max_tokens - head, 0) * 3 // 4]
+        if messages[action].tool_calls and len(reply) > longest_reply:
+            raise TemplateRefusal("a tool call would be cut off. Raise --max-tokens")
+        reply = reply[:longest_reply]
         room = max_tokens - len(reply)
         if not ids:
             context = chat.opening(messages[:action], room, tools)

@@ -26,7 +26,7 @@ class PolicyOptions(LogOptions):
     tools: str | None = None
     """A JSON file with the agent's tools in OpenAI's form, for the dialogues whose logs list none."""
     enable_thinking: bool | None = None
-    """The chat template's option of that name. By default the template decides."""
+    """The chat template's option of that name. The result keeps it as its default."""
     accumulation: PositiveInt = 1
     """Split each process's share of a step into this many passes, to save memory."""
     recompute: bool = False

@@ -36,6 +36,8 @@ class PpoSummary(NamedTuple):
     chosen_at_episodes: int
     processes: int
     notes: list[str]
+    left_out: dict[str, list[str]]
+    """These are the ids of the logged dialogues that the chat template cannot hold, by reason."""
 
     def describe(self) -> str:
         name, before, after = "True success", self.success_before, self.success_after
@@ -48,7 +50,7 @@ class PpoSummary(NamedTuple):
         return "\n".join(lines + self.notes)
 
 
-def summarise(learner: Learner) -> PpoSummary:
+def summarise(learner: Learner, left_out: dict[str, list[str]]) -> PpoSummary:
     """Test the starting policy and the chosen one. Every process must call this."""
 
     def test(weights: Any) -> list[dict[str, float]]:
@@ -66,6 +68,8 @@ def summarise(learner: Learner) -> PpoSummary:
         notes.append(f"The guard against reward hacking lowered lambda at {trips} of the checks.")
     if share := after[0]["cut_short"]:
         notes.append(f"--max-turns or --max-tokens stopped {share:.1%} of the test episodes before their end.")
+    if count := sum(map(len, left_out.values())):
+        notes.append(f"The chat template cannot hold {count:,} of the logged dialogues, which summary.json names.")
     kept = zip(learner.config.keep, before[1:], after[1:], strict=True)
     return PpoSummary(
         before[0].get("success"),
@@ -78,6 +82,7 @@ def summarise(learner: Learner) -> PpoSummary:
         learner.best["episodes"],
         get_processes().world_size,
         notes,
+        dict(left_out),
     )
 
 

@@ -8,10 +8,15 @@ import torch
 
 from pair_agent.agent.decoder import Transcript, Turn, add_replies
 from pair_agent.dialogue import Dialogue, Message
+from pair_agent.envs.load import logged_prefixes
 from pair_agent.envs.protocol import Environment, Episode, Split, play_episodes, worst_outcome
+from pair_agent.errors import PairError
+from pair_agent.finetune.chat import LeftOut
 from pair_agent.finetune.config import PpoConfig
 from pair_agent.finetune.policy import Policy
 from pair_agent.finetune.processes import map_sharded
+from pair_agent.logs.corpus import Logs
+from pair_agent.progress import progress
 
 
 @dataclass
@@ -66,11 +71,37 @@ def success(rollouts: Sequence[Rollout]) -> float:
     return sum(rollout.dialogue.outcome or 0.0 for rollout in rollouts) / len(rollouts)
 
 
+def logged_environment(
+    logs: Logs, tools: tuple[str, ...], policy: Policy, config: PpoConfig
+) -> tuple[Environment, LeftOut]:
+    """Make `--env logged` of the dialogues whose every prefix the chat template can hold, and name the others."""
+    usable, left_out, room = np.zeros(len(logs), bool), LeftOut(), _prompt_room(policy, config)
+    with progress("Checking the prefixes", len(logs)) as advance:
+        for index, logged in enumerate(logs):
+            dialogue = replace(logged, tools=logged.tools or tools)
+            with left_out.if_refused(dialogue):
+                for action in dialogue.actions:
+                    policy.chat.opening(dialogue.messages[:action], room, dialogue.tools)
+                policy.chat.note_unlisted_calls(dialogue)
+                usable[index] = True
+            advance()
+    left_out.report("logged")
+    for kind, members in (("training", logs.splits == "train"), ("held-out", logs.splits != "train")):
+        if members.any() and not usable[members].any():
+            raise PairError(f"The chat template can hold no {kind} dialogue: {next(iter(left_out))}.")
+    return logged_prefixes(logs, tools, usable), left_out
+
+
+def _prompt_room(policy: Policy, config: PpoConfig) -> int:
+    """Return how many tokens may come before a reply."""
+    return policy.max_tokens - min(config.reply_tokens, policy.max_tokens // 2)
+
+
 def _play(policy: Policy, env: Environment, episodes: list[Episode], config: PpoConfig) -> list[Rollout]:
     seed = np.random.SeedSequence([config.seed, episodes[0].seed]).generate_state(1).item()
     generator = torch.Generator(policy.device).manual_seed(seed)
-    reply_tokens = min(config.reply_tokens, policy.max_tokens // 2)
-    room = policy.max_tokens - reply_tokens
+    room = _prompt_room(policy, config)
+    reply_tokens = policy.max_tokens - room
     transcripts = {each: Transcript(policy.chat.opening(each.messages, room, each.tools)) for each in episodes}
     actions: dict[Episode, list[int]] = {episode: [] for episode in episodes}
 

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from pair_agent.envs.agents import write_logs
 from pair_agent.envs.config import SimulateConfig
-from pair_agent.envs.load import load_environment, logged_prefixes, simulator_settings
+from pair_agent.envs.load import load_environment, simulator_settings
 from pair_agent.errors import PairError
 from pair_agent.files import atomic
 from pair_agent.finetune.config import LOGGED, TINY, PolicyOptions, PpoConfig, SftConfig
@@ -16,6 +16,7 @@ from pair_agent.finetune.policy import Policy
 from pair_agent.finetune.processes import get_processes, micro_batch_size
 from pair_agent.finetune.report import PpoSummary, plot, print_progress, summarise
 from pair_agent.finetune.rewards import REFRESHED, RewardShaper, sample_dialogues
+from pair_agent.finetune.rollout import logged_environment
 from pair_agent.finetune.sft import SFT_FOLDER, load_and_report, sft
 from pair_agent.finetune.trainer import PpoTrainer
 from pair_agent.logs.corpus import Logs
@@ -75,7 +76,7 @@ def ppo(output: str | Path, config: PpoConfig, resume: bool = False) -> PpoSumma
             del state  # which holds copies of the weights
             say(f"Resuming after iteration {learner.iteration:,} of {config.iterations:,}.")
         _train(learner, folder.path)
-        summary = summarise(learner)
+        summary = summarise(learner, stages.left_out)
         on_main(lambda: _finish(learner, summary, folder.path))
     return summary
 
@@ -133,6 +134,7 @@ class Stages:
         self.text_only = text_only
         self.env = None if config.env == LOGGED else load_environment(config.env)
         self.tools = config.read_tools()
+        self.left_out: dict[str, list[str]] = {}
         self.kept = list(map(load_environment, config.keep))
         get_processes().check_all_can_read(config.logs)
         self.logs = load_and_report(config.logs, config) if config.logs else None
@@ -149,7 +151,9 @@ class Stages:
             pair = get_processes().run_on_main(lambda: self._train_pair(logs))
         policy = self.policy or self._warm_start(logs)
         shaper = RewardShaper(pair, logs, config, self.folder) if pair else None
-        env = self.env or logged_prefixes(cast(Logs, logs), self.tools)
+        env = self.env
+        if env is None:
+            env, self.left_out = logged_environment(cast(Logs, logs), self.tools, policy, config)
         return Learner(policy, env, self.kept, shaper, config)
 
     def _simulate(self) -> Path:

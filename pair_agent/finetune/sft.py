@@ -1,7 +1,6 @@
 """`pair sft`: imitate the agent turns of a log, with TRL's `SFTTrainer`."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,10 +13,9 @@ from numpy.typing import NDArray
 from transformers import PrinterCallback, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from pair_agent.agent.templates import TemplateRefusal
 from pair_agent.dialogue import Dialogue
 from pair_agent.errors import PairError
-from pair_agent.finetune.chat import sft_rows
+from pair_agent.finetune.chat import LeftOut, sft_rows
 from pair_agent.finetune.config import TINY, SftConfig
 from pair_agent.finetune.policy import Policy
 from pair_agent.finetune.processes import get_processes, micro_batch_size, trainer_arguments
@@ -26,7 +24,6 @@ from pair_agent.finetune.trainer import score_only_labelled_tokens
 from pair_agent.logs.corpus import Logs
 from pair_agent.logs.load import load_logs
 from pair_agent.logs.options import LogOptions
-from pair_agent.logs.values import shown
 from pair_agent.progress import progress, say
 from pair_agent.runs import SETTINGS, FolderKind, OutputFolder, has_setting, save_summary
 
@@ -164,16 +161,13 @@ def _train(logs: Logs, config: SftConfig, folder: Path) -> tuple[Policy, SftSumm
 def _encode(dialogues: Iterable[Dialogue], policy: Policy, split: str) -> tuple[datasets.Dataset, dict[str, list[str]]]:
     """Return the dialogues' rows of tokens, and by reason the ids of those that the chat template cannot hold."""
     rows = []
-    left_out: dict[str, list[str]] = defaultdict(list)
+    left_out = LeftOut()
     without_tools = 0
     for dialogue in dialogues:
-        without_tools += not dialogue.tools and any(message.tool_calls for message in dialogue.messages)
-        try:
+        with left_out.if_refused(dialogue):
             rows += list(sft_rows(dialogue, policy.chat, policy.max_tokens))
-        except TemplateRefusal as refusal:
-            left_out[refusal.args[0]].append(dialogue.id)
-    for reason, ids in left_out.items():
-        say(f"Left out {len(ids):,} of the {split} dialogues, such as {', '.join(map(shown, ids[:3]))}: {reason}.")
+            without_tools += policy.chat.note_unlisted_calls(dialogue)
+    left_out.report(split)
     if without_tools:
         say(f"{without_tools:,} {split} dialogues call tools and list none. Give those of your agent with --tools.")
     return datasets.Dataset.from_list([row | {"length": len(row["labels"])} for row in rows]), dict(left_out)

@@ -6,8 +6,10 @@ from itertools import groupby
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
 from pair_agent import PairError
+from pair_agent.agent.templates import ChatTemplate
 from pair_agent.dialogue import Dialogue, Message, ToolCall
 from pair_agent.finetune.chat import IGNORED, Chat, sft_rows
 from pair_agent.finetune.config import SftConfig
@@ -164,3 +166,41 @@ def test_a_missing_template_is_named(untrained, tmp_path):
     (shutil.copytree(untrained, tmp_path / "llm") / "chat_template.jinja").unlink()
     with pytest.raises(PairError, match="no chat template"):
         Policy.load(str(tmp_path / "llm"), SftConfig())
+
+
+def test_long_text_is_cut_but_a_call_never_is():
+    assert labelled(SMOL, rows_of(SMOL, [TALK[0], Message("agent", "x" * 400)], 400)) == "x" * 300
+    calling = [TALK[0], Message("agent", "", (call("x" * 400),))]
+    assert labelled(SMOL, rows_of(SMOL, calling, 800)).endswith("</tool_call><|im_end|>")
+    with pytest.raises(PairError, match=r"call would be cut off\. Raise --max-tokens"):
+        rows_of(SMOL, calling, 400)
+
+
+def test_the_saved_template_has_the_options_of_training_as_its_defaults(tmp_path):
+    def saved(chat):
+        chat.tokenizer.save_pretrained(tmp_path)
+        return AutoTokenizer.from_pretrained(tmp_path)
+
+    trained, usual = Chat(tokenizer_of("qwen3"), {"enable_thinking": False}), chat_of("qwen3").prompt(TALK[:1])
+    served = ChatTemplate(saved(trained))
+    assert served.prompt(TALK[:1]) == trained.prompt(TALK[:1]) != usual
+    assert served.prompt(TALK[:1], enable_thinking=True) == usual
+    assert ChatTemplate(saved(Chat(served.tokenizer, {"enable_thinking": True}))).prompt(TALK[:1]) == usual
+
+
+@pytest.mark.parametrize("template", ["smollm2", "qwen3"])
+def test_a_written_call_stays_text_where_no_tool_is_offered(template, tmp_path):
+    chat, written = chat_of(template), '<tool_call>{"name":"find","arguments":{}}</tool_call>'
+    chat.tokenizer.save_pretrained(tmp_path)
+    tokens = chat.opening(TALK[:1], 999), chat.encode(f"{written}<|im_end|>")
+    for reader in (chat, ChatTemplate(AutoTokenizer.from_pretrained(tmp_path))):
+        assert reader.read(*tokens) == Message("agent", written)
+        assert reader.read(*tokens, TOOLS).tool_calls
+
+
+def test_a_models_own_response_template_reads_calls_without_tools_only_when_serving():
+    tokenizer = tokenizer_of("qwen3")
+    tokenizer.response_template = (chat := chat_of("qwen3")).tokenizer.response_template
+    tokens = chat.opening(TALK[:1], 999), chat.reply(Message("agent", "", (call("Oslo"),)))
+    assert ChatTemplate(tokenizer).read(*tokens).tool_calls == (call("Oslo"),)
+    assert Chat(tokenizer).read(*tokens).content.startswith("<tool_call>")

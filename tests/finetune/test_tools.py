@@ -85,3 +85,34 @@ def test_a_dialogue_that_the_template_cannot_hold_is_counted_and_named(barista, 
     assert "order 8" in (tmp_path / "some" / "summary.json").read_text()
     with pytest.raises(PairError, match="can hold no training dialogue: the arguments"):
         sft(logs[-1:], tmp_path / "none", config)
+
+
+def test_a_model_tuned_on_logs_that_list_no_tools_still_calls_them(barista, learner, model_folder, tmp_path):
+    def message(model):
+        return LocalGenerator(model, temperature=0).generate(ORDER).messages[0]
+
+    (path := tmp_path / "orders.jsonl").write_text("\n".join(json.dumps(record(number)) for number in range(100)))
+    tuned = str(tmp_path / "tuned")
+    sft(path, tuned, SftConfig(model=barista, lora_rank=0, dialogues="all", learning_rate=3e-3, epochs=3))
+    assert "tool_calls" not in message(barista)
+    assert ToolCall(**message(tuned)["tool_calls"][0]["function"]) in BREWS
+    logged = {"env": "logged", "logs": [str(path)], "pair": str(model_folder), "pair_weight": 1}
+    rollouts, _ = learner(model=tuned, reply_tokens=32, **logged).collect_rollouts()
+    assert {call for rollout in rollouts for call in rollout.dialogue.messages[-1].tool_calls} & BREWS
+
+
+def test_logged_prefixes_leave_out_what_the_template_cannot_hold(barista, settings, model_folder, tmp_path):
+    def run(name, crowded):
+        tools = {"tools": [{"name": "brew", "description": "xyz " * 200}]}
+        logs = [record(number) | (tools if number < crowded else {}) for number in range(60)]
+        (path := tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, logs)))
+        logged = {"env": "logged", "logs": [str(path)], "pair": str(model_folder), "pair_weight": 1}
+        sizes = {"max_tokens": 128, "episodes": 16, "check_episodes": 8, "test_episodes": 8}
+        return ppo(tmp_path / name, settings(model=barista, **logged, **sizes))
+
+    summary = run("some", 20)
+    assert list(summary.left_out.values()) == [[f"order {number}" for number in range(20)]]
+    assert "cannot hold 20" in summary.describe()
+    assert "order 19" in (tmp_path / "some" / "summary.json").read_text()
+    with pytest.raises(PairError, match=r"can hold no training dialogue: .*--max-tokens"):
+        run("none", 60)
