@@ -96,9 +96,7 @@ class Learner:
         rollouts = self.player.play(env, range(episodes), split)
         figures = {"cut_short": float(np.mean([rollout.cut_short for rollout in rollouts]))}
         if env.judged:
-            figures["success"] = success(rollouts)
-            if stalled := float(np.mean([rollout.stalled for rollout in rollouts])):
-                figures |= {"stalled": stalled, "stalled_outcome": self.player.worst[env.name]}
+            figures |= self.player.figures(env.name, rollouts)
         if self.shaper:
             figures["pair_score"] = mean_score(self.shaper.scores([rollout.dialogue for rollout in rollouts]))
         return figures, rollouts
@@ -126,7 +124,8 @@ class Learner:
             return
         dialogues = [rollout.dialogue for rollout in rollouts]
         if self.shaper and self.env.judged:
-            reason = self.shaper.guard.check(dialogues, self.shaper.scores)
+            stalled = [index for index, rollout in enumerate(rollouts) if rollout.stalled]
+            reason = self.shaper.guard.check(dialogues, self.shaper.scores, stalled, self.player.worst[self.env.name])
             if reason:
                 row["guard"] = reason
         better = not self.best or self._merit(row["held_out"]) >= self._merit(self.best["held_out"])
@@ -137,8 +136,7 @@ class Learner:
         """Return what checks are compared by. Stalled episodes count as the worst outcome that is known by now."""
         if not self.env.judged:
             return figures["pair_score"]
-        fall = figures.get("stalled_outcome", 0) - self.player.worst[self.env.name]
-        return figures["success"] - figures.get("stalled", 0) * fall
+        return self.player.success_now(self.env.name, figures)
 
 
 class Critic:
@@ -196,31 +194,40 @@ class Retention:
             tolerance=config.regression_tolerance,
             roll_back=self._rolls_back and bool(self.envs),
         )
-        self.first: dict[str, float] = {}
-        """This is the starting policy's success in each kept environment."""
+        self.first: dict[str, dict[str, float]] = {}
+        """These are the starting policy's figures in each kept environment."""
+        self.best: dict[str, dict[str, float]] = {}
+        """These are the figures behind the guard's best scores."""
 
     def check(self) -> tuple[dict[str, float], Verdict]:
         """Measure the kept environments, and act on a drop. The first call sets what is to be kept."""
         seeds = range(self.config.check_episodes)
-        scores = {env.name: success(self.player.play(env, seeds, "validation")) for env in self.envs}
+        player = self.player
+        figures = {env.name: player.figures(env.name, player.play(env, seeds, "validation")) for env in self.envs}
+        if self.ewc and not self.first:
+            self.ewc.consolidate(self._log_likelihoods())  # whose episodes may lower the worst outcome too
+        scores = {name: player.success_now(name, each) for name, each in figures.items()}
+        self.guard.best = {name: player.success_now(name, each) for name, each in self.best.items()}
         if not self.first:
-            self.first = scores
+            self.first = figures
             for env in self.envs:
                 self.guard.remember(env.name, scores[env.name])
-            if self.ewc:
-                self.ewc.consolidate(self._log_likelihoods())
-        return scores, self.guard.check(scores)
+        verdict = self.guard.check(scores)
+        self.best |= {name: each for name, each in figures.items() if self.guard.best[name] == scores[name]}
+        return scores, verdict
 
     def allows(self, scores: dict[str, float]) -> bool:
         """Return whether a policy may be the result. The guard gives up after three rollbacks, but this never does."""
-        drops = [relative_drop(self.first[name], score) for name, score in scores.items()]
+        first = {name: self.player.success_now(name, each) for name, each in self.first.items()}
+        drops = [relative_drop(first[name], score) for name, score in scores.items()]
         return not self._rolls_back or max(drops, default=0) <= self.config.regression_tolerance
 
     def state_dict(self) -> dict[str, Any]:
-        return {"first": self.first, "guard": self.guard.state_dict(), "ewc": self.ewc and self.ewc.state_dict()}
+        figures = {"first": self.first, "best": self.best}
+        return figures | {"guard": self.guard.state_dict(), "ewc": self.ewc and self.ewc.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.first = state["first"]
+        self.first, self.best = state["first"], state["best"]
         self.guard.load_state_dict(state["guard"])
         if self.ewc:
             self.ewc.load_state_dict(state["ewc"])

@@ -53,13 +53,18 @@ class PpoSummary(NamedTuple):
 def summarise(learner: Learner, left_out: dict[str, list[str]]) -> PpoSummary:
     """Test the starting policy and the chosen one. Every process must call this."""
 
+    envs = (learner.env, *learner.retention.envs)
+
     def test(weights: Any) -> list[dict[str, float]]:
         with learner.policy.with_weights(weights):
-            envs = (learner.env, *learner.retention.envs)
             return [learner.measure(env, learner.config.test_episodes, "test")[0] for env in envs]
 
     before = test(learner.starting_weights)
     after = test(learner.best_weights) if learner.best["iteration"] else before
+    before = [  # The second test may have met a lower outcome than the first gave its stalled episodes.
+        figures | {"success": learner.player.success_now(env.name, figures)} if env.judged else figures
+        for env, figures in zip(envs, before, strict=True)
+    ]
     notes = [] if learner.env.judged else [_NO_SUCCESS]
     if learner.iteration and not learner.best["iteration"]:
         notes.append("No later check was as good as the first, so the policy is the starting one.")

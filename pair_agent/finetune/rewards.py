@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -173,13 +174,22 @@ class HackingGuard:
         self.share = 1.0
         """This share of the scheduled lambda is left."""
         self.best: list[Dialogue] = []
+        self.stalled: list[int] = []
+        """These are the places in `best` of the episodes that were stopped without an outcome."""
 
-    def check(self, dialogues: Sequence[Dialogue], score: Scorer) -> str | None:
-        """Judge the held-out episodes of a check, and return the reason if lambda was lowered."""
+    def check(
+        self, dialogues: Sequence[Dialogue], score: Scorer, stalled: Sequence[int] = (), worst: float = 0.0
+    ) -> str | None:
+        """Judge the held-out episodes of a check, and return the reason if lambda was lowered.
+
+        Those at the places `stalled` have the outcome `worst`, which the stalled ones of the best check now get too.
+        """
+        for index in self.stalled:
+            self.best[index] = replace(self.best[index], outcome=worst)
         then = np.array([dialogue.outcome for dialogue in self.best])
         now = np.array([dialogue.outcome for dialogue in dialogues])
         if not self.best or now.mean() >= then.mean():
-            self.best = list(dialogues)
+            self.best, self.stalled = list(dialogues), list(stalled)
             return None
         if then.mean() - now.mean() <= _STANDARD_ERRORS * math.sqrt((then.var() + now.var()) / len(now)):
             return None
@@ -196,10 +206,10 @@ class HackingGuard:
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"share": self.share, "best": _to_state(self.best)}
+        return {"share": self.share, "best": _to_state(self.best), "stalled": self.stalled}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.share, self.best = state["share"], _from_state(state["best"])
+        self.share, self.best, self.stalled = state["share"], _from_state(state["best"]), state["stalled"]
 
 
 def mean_score(scores: Sequence[Sequence[float]]) -> float:

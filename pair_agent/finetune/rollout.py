@@ -66,6 +66,17 @@ class Player:
                 rollout.dialogue = replace(rollout.dialogue, outcome=self.worst[env.name])
         return rollouts
 
+    def figures(self, name: str, rollouts: Sequence[Rollout]) -> dict[str, float]:
+        """Return the success of episodes just played in an environment, with what `success_now` needs to restate it."""
+        stalled = float(np.mean([rollout.stalled for rollout in rollouts]))
+        stalls = {"stalled": stalled, "stalled_outcome": self.worst[name]} if stalled else {}
+        return {"success": success(rollouts)} | stalls
+
+    def success_now(self, name: str, figures: dict[str, float]) -> float:
+        """Restate an earlier success with the worst outcome known by now, so that it can be compared with a new one."""
+        fall = figures.get("stalled_outcome", 0) - self.worst[name]
+        return figures["success"] - figures.get("stalled", 0) * fall
+
 
 def success(rollouts: Sequence[Rollout]) -> float:
     return sum(rollout.dialogue.outcome or 0.0 for rollout in rollouts) / len(rollouts)

@@ -4,8 +4,11 @@ import torch
 from pair_agent.agent.decoder import Turn
 from pair_agent.finetune.config import PpoConfig
 from pair_agent.finetune.learner import Critic
+from pair_agent.finetune.report import summarise
 from pair_agent.finetune.rollout import Rollout
+from pair_agent.finetune.run import _read_checkpoint
 from pair_agent.finetune.trainer import PpoTrainer
+from pair_agent.runs import save_checkpoint
 
 
 def rollout(*states):
@@ -74,3 +77,41 @@ def test_a_check_that_stalled_before_any_failure_was_seen_does_not_stay_the_best
     made.best["held_out"] = {"success": 0.0, "cut_short": 1.0, "stalled": 1.0, "stalled_outcome": 0.0}
     made.finish_iteration({})
     assert made.best is made.history[1] and -1 < made.best["held_out"]["success"] < 0
+
+
+def test_a_lower_outcome_found_later_is_no_regression_in_a_kept_environment(learner, shop):
+    name, changes = shop("StrictShop"), {"max_turns": 1, "check_episodes": 32, "ewc_strength": 0}
+    state = (made := learner(keep=[name], **changes)).state_dict()
+    (resumed := learner(keep=[name], **changes)).load_state_dict(state)
+    resumed.player.worst = {name: -10}
+    scores, verdict = resumed.retention.check()
+    assert scores[name] < made.history[0]["kept"][name] - 1
+    assert verdict == "passed" and resumed.retention.allows(scores)
+
+
+def test_before_and_after_count_stalls_alike(learner, shop, monkeypatch):
+    made = learner(env=shop("StrictShop"), max_turns=1, test_episodes=32)
+    made.best = made.best | {"iteration": 1}  # so the same weights are tested twice
+    measure, worst = made.measure, iter([-1, -10])
+
+    def with_a_falling_worst(env, *arguments):
+        made.player.worst[env.name] = next(worst)
+        return measure(env, *arguments)
+
+    monkeypatch.setattr(made, "measure", with_a_falling_worst)
+    summary = summarise(made, {})
+    assert summary.success_before == pytest.approx(summary.success_after) and summary.success_after < -1
+
+
+def test_a_checkpoint_with_bare_scores_for_kept_environments_resumes(learner, shop, tmp_path):
+    changes = {"env": shop("CoffeeShop"), "keep": [shop()], "ewc_strength": 0}
+    state = learner(**changes).state_dict()
+    state["retention"] = {
+        "first": {shop(): 2.0},
+        "guard": state["retention"]["guard"] | {"best": {shop(): 3.0}},
+        "ewc": None,
+    }
+    save_checkpoint(tmp_path / "old.safetensors", state)
+    (resumed := learner(**changes)).load_state_dict(_read_checkpoint(tmp_path / "old.safetensors"))
+    assert resumed.retention.check()[1] == "rolled back" and resumed.retention.guard.best == {shop(): 3.0}
+    assert resumed.retention.allows({shop(): 1.9}) and not resumed.retention.allows({shop(): 1.0})

@@ -121,6 +121,14 @@ def test_it_trips_only_when_pair_and_success_part_ways(successes, scores, share)
     assert guard.share == share
 
 
+def test_the_best_checks_stalls_count_as_the_worst_outcome_known_by_now():
+    guard, resumed = HackingGuard(), HackingGuard()
+    guard.check(check(50, [-1]), score, range(50, 100))
+    resumed.load_state_dict(guard.state_dict())
+    failing = [replace(each, outcome=each.outcome or -1.0) for each in check(50, [0])]
+    assert resumed.check(failing, score, (), -1.0) is None
+
+
 def test_a_slow_decline_is_caught():
     guard = HackingGuard()
     reasons = [guard.check(check(80 - 5 * step, [step]), score) for step in range(4)]
