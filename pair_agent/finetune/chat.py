@@ -91,7 +91,7 @@ class Chat(ChatTemplate):
 
 
 def _set_default(tokenizer: Any, name: str, value: Any) -> None:
-    """Write an option's default into the chat template, so that whatever serves the saved model asks as training did."""
+    """Write an option's default into the chat template, so that the saved model is served as it was trained."""
     default = f"{{% if {name} is not defined %}}{{% set {name} = {json.dumps(value)} %}}{{% endif %}}"
     if isinstance(templates := tokenizer.chat_template, dict):
         tokenizer.chat_template = {use: default + text.removeprefix(default) for use, text in templates.items()}
