@@ -6,4 +6,4 @@ env: flights-tools-unseen
 n: 8
 curve: [8]
 reference: [vote, likelihood]
-episodes: 120
+episodes: 100
