@@ -27,7 +27,7 @@ def steps(folder: Path) -> dict[str, tuple[list[object], str]]:
         "pair": (["train", logs], "pair.json"),
         "ab": (["ab", pair, "--llm", sft, "--config", RECIPES / "ab_smollm2.yaml"], "ab.json"),
         "ppo": (["ppo", "--model", sft, "--pair", pair, "--config", RECIPES / "ppo_smollm2.yaml"], "summary.json"),
-        "ab_ppo": (["ab", *before_and_after, "--env", "flights-tools-unseen", "--episodes", 200], "ab.json"),
+        "ab_ppo": (["ab", *before_and_after, "--env", "flights-tools-unseen", "--episodes", 100], "ab.json"),
     }
 
 

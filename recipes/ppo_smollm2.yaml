@@ -1,18 +1,16 @@
-# After sft_smollm2.yaml: pair ppo --config recipes/ppo_smollm2.yaml --logs runs/flights.jsonl -o runs/ppo
-# PAIR is trained on the logs, and PPO trains the warm start's adapter further. It is sized for a CPU.
-# On a GPU, pass --bf16 --episodes 4096.
-model: runs/sft
-env: flights
-pair_encoder_layers: 2
-pair_epochs: 8
+# After sft_smollm2.yaml, and the PAIR model of ab_smollm2.yaml:
+#   pair ppo --model runs/sft --pair runs/pair --config recipes/ppo_smollm2.yaml -o runs/ppo
+#   pair ab --llm runs/ppo/policy --baseline-llm runs/sft --env flights-tools-unseen --episodes 100
+# PPO trains the warm start's adapter further. It is sized for a CPU: on a GPU, pass --episodes 4096.
+env: flights-tools
+bf16: true
 pair_weight: 0.5
-episodes: 144
-iteration_episodes: 16
+episodes: 96
+iteration_episodes: 32
 step_episodes: 4
 accumulation: 2
 epochs: 1
 learning_rate: 2.0e-4
-reply_tokens: 48
-check_every: 9
-check_episodes: 32
-test_episodes: 96
+reply_tokens: 72
+check_episodes: 24
+test_episodes: 1  # `pair ab` does the test, on unseen phrasings and with an interval
