@@ -1,7 +1,8 @@
 # After sft_smollm2.yaml, and the PAIR model of ab_smollm2.yaml:
 #   pair ppo --model runs/sft --pair runs/pair --config recipes/ppo_smollm2.yaml -o runs/ppo
 #   pair ab --llm runs/ppo/policy --baseline-llm runs/sft --env flights-tools-unseen --episodes 100
-# PPO trains the warm start's adapter further. It is sized for a CPU: on a GPU, pass --episodes 4096.
+# PPO trains the warm start's adapter further. This size suits a CPU, and showed no gain (docs/figures.md).
+# On a GPU, pass --episodes 4096 --check-episodes 200.
 env: flights-tools
 bf16: true
 pair_weight: 0.5
