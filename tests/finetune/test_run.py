@@ -150,7 +150,7 @@ def test_two_processes_with_uneven_episodes_learn_and_resume_exactly(everything,
 
 @pytest.mark.slow
 def test_the_tiny_recipe_raises_true_success_by_15_points(pair, tmp_path):
-    torch.set_num_threads(min(os.cpu_count(), 8))
+    torch.set_num_threads(min(max(1, os.cpu_count() // 2), 8))  # threads that wait for a busy core slow it manyfold
     assert pair("ppo", "--config", RECIPES / "ppo_tiny.yaml", "-o", tmp_path)[0] == 0
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert summary["success_after"] >= summary["success_before"] + 0.15
